@@ -1,0 +1,48 @@
+"""A config picks one kernel of a family and how to launch it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from typing import Any, ClassVar
+
+from tilewright.kernels.errors import ConfigError
+
+
+class FamilyName(StrEnum):
+    HOPPER = "hopper"
+    PORTABLE = "portable"
+    TORCH = "torch"  # the baseline and the fallback; it has no configs
+
+
+@dataclass(frozen=True)
+class Config(ABC):
+    """Opaque to users: it prints, and it goes to JSON and back. A family's fields are ints and bools."""
+
+    family: ClassVar[FamilyName]
+
+    @property
+    @abstractmethod
+    def splits_k(self) -> bool:
+        """Whether partial sums are added, which makes a row's bits depend on the config."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    def knobs(self) -> dict[str, int]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"family": self.family.value, **self.knobs()}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Config":
+        from tilewright.kernels.family import family  # the families' own configs derive from this class
+
+        try:
+            knobs = dict(data)
+            config_type = family(FamilyName(knobs.pop("family"))).config_type
+            if not all(isinstance(value, int) for value in knobs.values()):
+                raise TypeError("every knob is a whole number or a boolean")
+            return config_type(**knobs)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(f"Expected a config as `to_json` writes it, but got {data!r} ({error}).") from error

@@ -1,0 +1,1 @@
+"""Python functions of the accumulator, traced into programs that become device code."""

@@ -1,0 +1,93 @@
+"""What a kernel family provides, and the registry in which families are found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from hashlib import sha256
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tilewright.kernels.config import Config, FamilyName
+from tilewright.kernels.errors import ConfigError
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.operands import Placement
+from tilewright.kernels.plan import Kernel, Plan, Residency
+from tilewright.kernels.problem import Problem
+
+if TYPE_CHECKING:
+    import numpy as np
+
+C = TypeVar("C", bound=Config)
+
+GENERATED = (FamilyName.HOPPER, FamilyName.PORTABLE)  # in order of preference
+
+
+class Family(ABC, Generic[C]):
+    """Pure functions of a problem and a card: nothing here needs a driver."""
+
+    name: FamilyName
+    config_type: type[C]
+
+    @abstractmethod
+    def why_unsupported(self, problem: Problem, gpu: Gpu) -> str | None:
+        """Why no config of this family takes the problem. If None, `configs` and `shortlist` are not empty."""
+
+    @abstractmethod
+    def why_illegal(self, config: C, problem: Problem, gpu: Gpu) -> str | None:
+        """Why this config cannot run a supported problem. Legality never depends on M."""
+
+    @abstractmethod
+    def configs(self, problem: Problem, gpu: Gpu) -> Sequence[C]:
+        """The search space: legal configs, in a fixed order, without those that would repeat another's launch."""
+
+    @abstractmethod
+    def shortlist(self, problem: Problem, gpu: Gpu) -> Sequence[C]:
+        """What untuned dispatch picks from. Quick, and over all M it needs few kernels; some do not split K."""
+
+    @abstractmethod
+    def predict_us(self, configs: Sequence[C], problem: Problem, gpu: Gpu) -> "np.ndarray":
+        """The cost model's time for each config."""
+
+    @abstractmethod
+    def kernels(self, config: C, problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:
+        """Everything that `plan` may launch, the GEMM itself first."""
+
+    @abstractmethod
+    def plan(self, config: C, problem: Problem, gpu: Gpu, placement: Placement, resident: Residency) -> Plan:
+        """The launches of one call. No grid exceeds `resident(kernel)`."""
+
+    def ranked(self, problem: Problem, gpu: Gpu) -> list[tuple[C, float]]:
+        """The search space with its predicted microseconds, best first."""
+        configs = self.configs(problem, gpu)
+        times_us = self.predict_us(configs, problem, gpu)
+        return [(configs[index], float(times_us[index])) for index in times_us.argsort(kind="stable")]
+
+
+@cache
+def family(name: FamilyName) -> Family[Any]:
+    if name not in GENERATED:
+        raise ConfigError(f"Expected a generated family ({', '.join(GENERATED)}), but got {name}.")
+    return import_module(f"tilewright.kernels.{name}.family").FAMILY
+
+
+def best_family(problem: Problem, gpu: Gpu) -> Family[Any] | None:
+    """The most preferred family that takes the problem."""
+    return next((family(name) for name in GENERATED if not family(name).why_unsupported(problem, gpu)), None)
+
+
+def why_no_family(problem: Problem, gpu: Gpu) -> str:
+    return "; ".join(f"{name}: {family(name).why_unsupported(problem, gpu)}" for name in GENERATED)
+
+
+def why_illegal(config: Config, problem: Problem, gpu: Gpu) -> str | None:
+    owner = family(config.family)
+    return owner.why_unsupported(problem, gpu) or owner.why_illegal(config, problem, gpu)
+
+
+@cache
+def fingerprint(name: FamilyName) -> str:
+    """Changes with the family's device code, which makes older measurements stale."""
+    root = Path(__file__).parent
+    files = [*sorted((root / "cuda").glob("*.cuh")), *sorted((root / name).glob("**/*.cuh")), root / name / "source.py"]
+    return sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

@@ -1,0 +1,124 @@
+"""A problem is everything about a call that may change which kernel is best: the key of memory and disk alike."""
+
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.program import IDENTITY, Program
+from tilewright.kernels.errors import ArgumentError, ShapeError
+
+MAX_EXTENT = 2**31 - 1024  # kernels index each axis with an int, up to a tile past its end
+ALIGNMENT_BYTES = 16  # what TMA and 16-byte copies ask of addresses and strides
+SCALE_BLOCK = 128
+
+
+class Major(StrEnum):
+    """The axis along which an operand's stride is 1."""
+
+    K = "k"
+    M = "m"
+    N = "n"
+
+
+class Precision(StrEnum):
+    FULL = "full"
+    TF32 = "tf32"  # fp32 operands may be rounded to 10 bits of mantissa
+    FAST_ACCUM = "fast_accum"  # FP8 sums may stay in the tensor cores' short accumulator
+
+
+class Grouping(StrEnum):
+    """The axis that offsets on the device cut into `batch` groups."""
+
+    NONE = "none"
+    M = "m"  # out[rows of g] = a[rows of g] @ b[g]
+    K = "k"  # out[g] = a[:, part g] @ b[part g]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """`out[M,N] = epilogue(A[M,K] @ B[K,N])`, `batch` times. `Problem.of` fills in what dense tensors would have.
+
+    An operand is aligned when its major stride is 1 and its address and other strides are multiples of 16 bytes; an
+    unaligned one may have any strides. An aligned output is row-major, and its rows are whole multiples of 16 bytes.
+    Scales per tensor, row and column are inputs of the epilogue. A gated epilogue reads two products, each N wide.
+    """
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: DType
+    b_dtype: DType
+    out_dtype: DType
+    a_major: Major
+    b_major: Major
+    a_aligned: bool
+    b_aligned: bool
+    out_aligned: bool
+    precision: Precision = Precision.FULL
+    block_scaled: bool = False  # A has a scale for each 1x128 block, and B for each 128x128
+    grouping: Grouping = Grouping.NONE
+    epilogue: Program = IDENTITY
+
+    def __post_init__(self) -> None:
+        for name in ("m", "n", "k", "batch"):
+            extent, least = getattr(self, name), 0 if name == "k" else 1
+            if not least <= extent <= MAX_EXTENT:
+                raise ShapeError(f"Expected {name} between {least} and {MAX_EXTENT}, but got {extent}.")
+        if self.a_major is Major.N:
+            raise ArgumentError("Expected a_major to be k or m, but got n.")
+        if self.b_major is Major.M:
+            raise ArgumentError("Expected b_major to be k or n, but got m.")
+
+    @classmethod
+    def of(
+        cls, m: int, n: int, k: int, dtype: str = "bf16", a_major: str = "k", b_major: str = "k", **rest: Any
+    ) -> Self:
+        """The problem that dense operands of this shape pose; `rest` sets any other field."""
+        a_type = DType(dtype)
+        b_type, out_type = DType(rest.pop("b_dtype", a_type)), DType(rest.pop("out_dtype", a_type.product))
+        dense = {
+            "batch": 1,
+            "a_aligned": (k if a_major == Major.K else m) * a_type.bytes % ALIGNMENT_BYTES == 0,
+            "b_aligned": (k if b_major == Major.K else n) * b_type.bytes % ALIGNMENT_BYTES == 0,
+            "out_aligned": n * out_type.bytes % ALIGNMENT_BYTES == 0,
+        }
+        types = {"dtype": a_type, "b_dtype": b_type, "out_dtype": out_type}
+        return cls(m, n, k, a_major=Major(a_major), b_major=Major(b_major), **(types | dense | rest))
+
+    def with_m(self, m: int) -> Self:
+        return replace(self, m=m)
+
+    @property
+    def planes(self) -> int:
+        """How many B matrices multiply the same A: two when gated."""
+        return self.epilogue.accumulators
+
+    @property
+    def flops(self) -> int:
+        products = self.batch if self.grouping is Grouping.NONE else 1
+        return 2 * products * self.planes * self.m * self.n * self.k
+
+    def to_json(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"epilogue": self.epilogue.to_json()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        readers = {"precision": Precision, "grouping": Grouping, "epilogue": Program.from_json}
+        return cls.of(**(data | {name: read(data[name]) for name, read in readers.items() if name in data}))
+
+    def __str__(self) -> str:
+        plain = Problem.of(self.m, self.n, self.k, self.dtype)
+        notes = {
+            f"batch={self.batch}": self.batch > 1,
+            f"b={self.b_dtype}": self.b_dtype != plain.b_dtype,
+            f"out={self.out_dtype}": self.out_dtype != plain.out_dtype,
+            f"majors={self.a_major},{self.b_major}": (self.a_major, self.b_major) != (Major.K, Major.K),
+            "unaligned": not (self.a_aligned and self.b_aligned and self.out_aligned),
+            str(self.precision): self.precision is not Precision.FULL,
+            "block-scaled": self.block_scaled,
+            f"grouped-{self.grouping}": self.grouping is not Grouping.NONE,
+            f"epilogue={self.epilogue}": self.epilogue != IDENTITY,
+        }
+        return " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, *(note for note, holds in notes.items() if holds)])
