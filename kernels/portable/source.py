@@ -1,0 +1,1 @@
+"""Generates what the layouts determine, and joins it to the `.cuh` files."""
