@@ -26,7 +26,8 @@ class Vector:
         return _vector([mine + theirs for mine, theirs in self._paired_with(other)])
 
     def __mul__(self, factor: Scalar) -> Stride:
-        factor = as_scalar(factor, "the factor of a vector")
+        if type(factor) is not int:
+            factor = as_scalar(factor, "the factor of a vector")
         return _vector([component * factor for component in self.components])
 
     __radd__ = __add__
@@ -116,7 +117,8 @@ def as_stride(value: Any) -> Stride:
         return value or 0
     if isinstance(value, Vector):
         for _, factor in terms(value):
-            as_scalar(factor, "a stride", least=0)
+            if type(factor) is not int or factor < 0:
+                as_scalar(factor, "a stride", least=0)
         return value
     return as_scalar(value, "a stride", least=0)
 
