@@ -1,0 +1,43 @@
+"""The `tilewright` command. Each subcommand is the function, or Typer app, of its own name in `commands/`."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import typer
+
+from tilewright.kernels.errors import TilewrightError
+
+COMMANDS = ("tune", "bench", "shapes", "explain", "warmup", "store", "dashboard", "layout", "doctor")
+USER_MISTAKE = 2
+_UsageError: Any = typer.BadParameter.__base__  # click's, which some releases of typer import and others carry inside
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Autotuned GEMM operators for PyTorch.")(lambda: None)
+    for name in names:
+        command = getattr(import_module(f"tilewright.tuner.commands.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command line and returns its exit status. Only the command that was named is imported."""
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
+    try:
+        return app(words, prog_name="tilewright", standalone_mode=False) or 0
+    except TilewrightError as error:
+        return _refuse(str(error))
+    except _UsageError as error:
+        return _refuse(error.format_message())
+
+
+def _refuse(message: str) -> int:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return USER_MISTAKE
