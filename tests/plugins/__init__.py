@@ -1,0 +1,1 @@
+"""The pytest plugins that every test runs under."""
