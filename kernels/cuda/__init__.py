@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from tilewright.kernels.dtypes import DType
+from tilewright.layouts import Layout, coalesce
 
 
 @cache
@@ -22,6 +23,20 @@ def constants(**values: int | bool | DType) -> str:
     def declare(name: str, value: int | bool | DType) -> str:
         if isinstance(value, DType):
             return f"using {name} = {value};"
-        return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+        return f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
     return "".join(f"{declare(name, value)}\n" for name, value in values.items())
+
+
+def index_function(name: str, **arguments: Layout) -> str:
+    """A device function that adds up each layout at the argument of its name. Arguments stay below the size."""
+    terms = []
+    for argument, layout in arguments.items():
+        weight, leaves = 1, coalesce(layout).leaves
+        for position, (extent, stride) in enumerate(leaves, 1):
+            if stride:
+                digit = argument + f" / {weight}" * (weight > 1) + f" % {extent}" * (position < len(leaves))
+                terms.append(digit + f" * {stride}" * (stride > 1))
+            weight *= extent
+    parameters = ", ".join(f"u32 {argument}" for argument in arguments)
+    return f"static constexpr DEVICE int {name}({parameters}) {{ return {' + '.join(terms) or 0}; }}\n"
