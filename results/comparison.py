@@ -1,0 +1,102 @@
+"""What changed between two runs, beyond their noise."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import geometric_mean
+
+from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.problem import Problem
+from tilewright.results.runs import Measurement, Run
+
+NOISE_WIDTHS = 3  # a change counts from this many times the two runs' combined noise
+# A run's rounds share their buffers and clocks, so they agree better than two runs do.
+LEAST_CHANGE = 0.03
+LEAST_GROUP_CHANGE = 0.01
+
+
+class Verdict(StrEnum):
+    SAME = "same"
+    FASTER = "faster"
+    SLOWER = "slower"
+    NOW_SUPPORTED = "now supported"
+    NOW_UNSUPPORTED = "now unsupported"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Of one problem or, where `problem` is None, of the geometric mean of a group."""
+
+    group: str
+    problem: Problem | None
+    old_us: float | None
+    new_us: float | None
+    torch_slowdown: float  # torch's new time over its old one, or 1 if it was not raced both times
+    tolerance: float
+
+    @property
+    def slowdown(self) -> float | None:
+        return self.new_us / self.old_us if self.old_us and self.new_us else None
+
+    @property
+    def verdict(self) -> Verdict:
+        """A change that torch shares is the machine's, and one in torch alone is torch's: neither counts."""
+        if self.slowdown is None:
+            return Verdict.NOW_UNSUPPORTED if self.old_us else Verdict.NOW_SUPPORTED if self.new_us else Verdict.SAME
+        readings = self.slowdown, self.slowdown / self.torch_slowdown
+        if min(readings) > 1 + self.tolerance:
+            return Verdict.SLOWER
+        return Verdict.FASTER if max(readings) < 1 / (1 + self.tolerance) else Verdict.SAME
+
+    @property
+    def is_regression(self) -> bool:
+        return self.verdict in (Verdict.SLOWER, Verdict.NOW_UNSUPPORTED)
+
+    def __str__(self) -> str:
+        subject = self.problem or f"the mean of {self.group or 'all problems'}"
+        if self.slowdown is None:
+            return f"{subject}: {self.verdict}"
+        times = f"{self.old_us:.2f} to {self.new_us:.2f} us"
+        return f"{subject}: {self.verdict}, {times} ({self.slowdown - 1:+.1%}, tolerance {self.tolerance:.1%})"
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    problems: tuple[Change, ...]  # those that both runs hold
+    groups: tuple[Change, ...]
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in (*self.problems, *self.groups) if change.is_regression]
+
+
+def compare(old: Run, new: Run) -> Comparison:
+    before = {row.problem: row for row in old.measurements}
+    before_in_group = {(row.group, row.problem): row for row in old.measurements}
+    problems = [
+        _problem_change(before_in_group.get((row.group, row.problem), before[row.problem]), row)
+        for row in new.measurements
+        if row.problem in before
+    ]
+    if not problems:
+        raise ArgumentError(f"Expected runs with a problem in common, but {old.label!r} and {new.label!r} have none.")
+    timed = [[change for change in problems if change.group == group and change.slowdown] for group in new.groups()]
+    return Comparison(tuple(problems), tuple(_group_change(changes) for changes in timed if len(changes) > 1))
+
+
+def _problem_change(old: Measurement, new: Measurement) -> Change:
+    torch_slowdown = new.torch_us / old.torch_us if old.torch_us and new.torch_us else 1.0
+    tolerance = max(LEAST_CHANGE, NOISE_WIDTHS * math.hypot(old.noise, new.noise))
+    return Change(new.group, new.problem, old.time_us, new.time_us, torch_slowdown, tolerance)
+
+
+def _group_change(changes: list[Change]) -> Change:
+    """Noise averages out over a group, so its mean shows a drift that no single problem would."""
+    return Change(
+        changes[0].group,
+        problem=None,
+        old_us=geometric_mean(change.old_us for change in changes if change.old_us),
+        new_us=geometric_mean(change.new_us for change in changes if change.new_us),
+        torch_slowdown=geometric_mean(change.torch_slowdown for change in changes),
+        tolerance=max(LEAST_GROUP_CHANGE, math.hypot(*(change.tolerance for change in changes)) / len(changes)),
+    )

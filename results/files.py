@@ -1,0 +1,179 @@
+"""What every stored format shares: a version, JSON by value, and writes that are whole or absent."""
+
+import gzip
+import json
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, ClassVar, Self
+from uuid import uuid4
+
+from tilewright.kernels.errors import ArgumentError, StoreError
+
+# What building a value from JSON of the wrong shape raises.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+class NewerFormatError(StoreError):
+    """A later release wrote the file."""
+
+
+class StoreWarning(UserWarning):
+    """Something stored was skipped."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def installed_versions(**others: str) -> dict[str, str]:
+    """The versions that a measurement depends on; `others` adds such as the driver's and NVRTC's."""
+    from importlib.metadata import distributions
+
+    return {name: found.version for name in ("tilewright", "torch") for found in distributions(name=name)} | others
+
+
+def check_times(value: Any, *names: str) -> None:
+    for name in names:
+        time_us = getattr(value, name)
+        if time_us is not None and not 0 < time_us < math.inf:
+            raise ArgumentError(f"Expected {name} to be a positive number, but got {time_us!r}.")
+
+
+def check_types(value: Any, **types: Any) -> None:
+    for name, expected in types.items():
+        if not isinstance(found := getattr(value, name), expected):
+            raise ArgumentError(f"Expected {name} to be {getattr(expected, '__name__', expected)}, but got {found!r}.")
+
+
+def check_noise(noise: float) -> None:
+    if not 0 <= noise < math.inf:
+        raise ArgumentError(f"Expected noise to be a share of the time, zero or more, but got {noise!r}.")
+
+
+def check_format(data: dict[str, Any], known: int, path: Path) -> None:
+    """Takes the version out of `data`."""
+    found = data.pop("format")
+    if found > known:
+        raise NewerFormatError(
+            f"{path} is in format {found}, but this release reads up to format {known}. "
+            "It was left untouched; upgrade Tilewright to use it."
+        )
+    if found != known:
+        raise ValueError(f"there is no format {found}")
+
+
+def describe(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error).removesuffix(".")
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def to_text(value: Any) -> str:
+    """One line of JSON."""
+    return json.dumps(value, default=_plain, separators=(",", ":"), allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    return value.to_json() if hasattr(value, "to_json") else fields_of(value)
+
+
+@contextmanager
+def reporting(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Writes by rename, so that a reader or a crash sees the old file or the new one."""
+    target = path.resolve()  # a link keeps pointing at the file
+    draft = target.with_name(f".{uuid4().hex}.draft")
+    with reporting("write", path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+class Document:
+    """A dataclass that is one JSON file, compressed if the file's name ends in `.gz`."""
+
+    KIND: ClassVar[str]
+    FORMAT: ClassVar[int]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    @property
+    def file_name(self) -> str:
+        raise NotImplementedError
+
+    def write(self, path: Path) -> Path:
+        if path.exists():
+            self._refuse_newer(path)
+        data = json.loads(to_text({"kind": self.KIND, "format": self.FORMAT, **fields_of(self)}))
+        if path.suffix == ".gz":
+            publish(path, gzip.compress(to_text(data).encode(), mtime=0))
+        else:
+            publish(path, json.dumps(data, indent=1).encode() + b"\n")
+        return path
+
+    def save(self, folder: Path) -> Path:
+        """Writes under the document's own name."""
+        return self.write(folder / self.file_name)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        data = read_json(path)
+        try:
+            if (kind := data.pop("kind")) != cls.KIND:
+                raise ValueError(f"it is a {kind}")
+            check_format(data, cls.FORMAT, path)
+            return cls.from_json(data)
+        except NewerFormatError:
+            raise
+        except MALFORMED as error:
+            raise StoreError(f"Expected a {cls.KIND} in {path}, but {describe(error)}.") from error
+
+    @classmethod
+    def read_all(cls, folder: Path) -> list[Self]:
+        """Every document in the folder, by name. One that cannot be read is reported and skipped."""
+        documents = []
+        for path in sorted([*folder.glob("*.json"), *folder.glob("*.json.gz")]):
+            try:
+                documents.append(cls.read(path))
+            except StoreError as error:
+                warnings.warn(f"{error} Skipping it.", StoreWarning, stacklevel=2)
+        return documents
+
+    @classmethod
+    def _refuse_newer(cls, path: Path) -> None:
+        try:
+            cls.read(path)
+        except NewerFormatError:
+            raise
+        except StoreError:
+            pass  # a damaged file is replaced
+
+
+def read_json(path: Path) -> Any:
+    with reporting("read", path):
+        content = path.read_bytes()
+    try:
+        return json.loads(gzip.decompress(content) if path.suffix == ".gz" else content)
+    except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise StoreError(f"Expected JSON in {path}, but it is damaged ({error}).") from error

@@ -1,0 +1,152 @@
+"""A benchmark run: our kernels raced against their peers on each problem of a workload."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import Any, Self
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import Problem
+from tilewright.results.files import Document, check_noise, check_times, check_types, fields_of, now
+from tilewright.results.record import read_config, read_problem
+
+_ERRORS = ("error", "torch_error")
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    """One problem of a run. Whatever was not measured is None."""
+
+    problem: Problem
+    group: str = ""
+    count: int = 1  # calls in the workload
+    time_us: float | None = None
+    no_pdl_us: float | None = None  # ours, with dependent launch off
+    torch_us: float | None = None
+    cublaslt_us: float | None = None  # the best of its proposals
+    others_us: dict[str, float] = field(default_factory=dict, hash=False)  # further contestants, by name
+    noise: float = 0.0  # the spread between rounds, as a share of the time
+    error: float | None = None  # relative, against a reference of higher precision
+    torch_error: float | None = None
+    config: Config | None = None  # None where dispatch chose torch
+    origin: str = ""
+    unsupported: str | None = None  # why we have no time
+
+    def __post_init__(self) -> None:
+        if (self.time_us is None) == (self.unsupported is None):
+            raise ArgumentError(f"Expected either a time for {self.problem} or the reason why it is unsupported.")
+        check_types(self, group=str, count=int, origin=str, others_us=dict)
+        check_times(self, "time_us", "no_pdl_us", "torch_us", "cublaslt_us")
+        check_noise(self.noise)
+
+    @property
+    def over_torch(self) -> float | None:
+        return _ratio(self.torch_us, self.time_us)
+
+    @property
+    def over_cublaslt(self) -> float | None:
+        return _ratio(self.cublaslt_us, self.time_us)
+
+    @property
+    def no_pdl_over_torch(self) -> float | None:
+        return _ratio(self.torch_us, self.no_pdl_us)
+
+    @property
+    def tflops(self) -> float | None:
+        return _ratio(self.problem.flops / 1e6, self.time_us)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values throughout."""
+        data = fields_of(self) | {"problem": self.problem.to_json(), "config": self.config and self.config.to_json()}
+        # JSON has no NaN or infinity, and a wrong result is the last thing to lose.
+        return data | {name: str(data[name]) for name in _ERRORS if not math.isfinite(data[name] or 0)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        config = read_config(data["config"]) if data.get("config") else None
+        errors = {name: float(data[name]) for name in _ERRORS if data.get(name) is not None}
+        return cls(**data | errors | {"problem": read_problem(data["problem"]), "config": config})
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return None if above is None or below is None else above / below
+
+
+def mean_ratio(ratios: Iterable[float | None]) -> float | None:
+    """The geometric mean of those that are known."""
+    known = [ratio for ratio in ratios if ratio]
+    return geometric_mean(known) if known else None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Geometric means of a peer's time over ours, on the problems where both were measured."""
+
+    group: str
+    problems: int
+    unsupported: int
+    over_torch: float | None
+    over_cublaslt: float | None
+    no_pdl_over_torch: float | None
+    worst_over_torch: float | None
+    losses: int  # problems on which torch was faster
+
+    @classmethod
+    def of(cls, group: str, rows: Iterable[Measurement]) -> Self:
+        rows = list(rows)
+        over_torch = [row.over_torch for row in rows if row.over_torch]
+        return cls(
+            group,
+            problems=len(rows),
+            unsupported=sum(row.time_us is None for row in rows),
+            over_torch=mean_ratio(over_torch),
+            over_cublaslt=mean_ratio(row.over_cublaslt for row in rows),
+            no_pdl_over_torch=mean_ratio(row.no_pdl_over_torch for row in rows),
+            worst_over_torch=min(over_torch, default=None),
+            losses=sum(ratio < 1 for ratio in over_torch),
+        )
+
+
+@dataclass(frozen=True)
+class Run(Document):
+    KIND = "run"
+    FORMAT = 1
+
+    label: str  # such as the workload's name
+    gpu: Gpu
+    measurements: tuple[Measurement, ...]
+    method: str = ""  # how the times were taken, in a sentence
+    versions: dict[str, str] = field(default_factory=dict, hash=False)
+    fingerprints: dict[str, str] = field(default_factory=dict, hash=False)  # by family
+    measured_at: str = field(default_factory=now)
+
+    def __post_init__(self) -> None:
+        check_types(self, label=str, method=str, versions=dict, fingerprints=dict, measured_at=str)
+
+    def groups(self) -> dict[str, list[Measurement]]:
+        """In order of first appearance."""
+        groups: dict[str, list[Measurement]] = {}
+        for row in self.measurements:
+            groups.setdefault(row.group, []).append(row)
+        return groups
+
+    def by_group(self) -> list[Summary]:
+        return [Summary.of(group, rows) for group, rows in self.groups().items()]
+
+    def overall(self) -> Summary:
+        return Summary.of("all", self.measurements)
+
+    @property
+    def file_name(self) -> str:
+        moment = re.sub(r"\W", "", self.measured_at.removesuffix("+00:00"))
+        label = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:60]
+        return f"{moment}-{label}.json"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        measurements = tuple(map(Measurement.from_json, data["measurements"]))
+        return cls(**data | {"gpu": Gpu(**data["gpu"]), "measurements": measurements})

@@ -1,0 +1,110 @@
+"""Timings of many configs on one key: a sweep, which a search can be replayed on, and the trace of a search."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Self
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.gpu import Gpu
+from tilewright.results.files import Document, check_noise, check_times, fields_of, now
+from tilewright.results.record import ForeignConfig, Key, read_config
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    config: Config
+    time_us: float | None = None
+    failure: str | None = None  # why there is no time
+    predicted_us: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.time_us is None) == (self.failure is None):
+            raise ArgumentError(f"Expected either a time or a failure, but got {self.time_us} and {self.failure!r}.")
+        check_times(self, "time_us")
+        if self.predicted_us is not None and not 0 < self.predicted_us < math.inf:
+            object.__setattr__(self, "predicted_us", None)  # a model's way of having no opinion
+
+    def to_json(self) -> dict[str, Any]:
+        # Digits past the fifth are noise, and noise does not compress.
+        held = {name: value for name, value in fields_of(self).items() if value is not None}
+        return {name: float(f"{value:.5g}") if name.endswith("_us") else value for name, value in held.items()}
+
+
+def _read_trials(data: list[dict[str, Any]]) -> tuple[Trial, ...]:
+    return tuple(Trial(**trial | {"config": read_config(trial["config"])}) for trial in data)
+
+
+@dataclass(frozen=True)
+class Sweep(Document):
+    """Save it as it grows; one with nothing `raced` is unfinished, and resumes after its `trials`."""
+
+    KIND = "sweep"
+    FORMAT = 1
+
+    key: Key
+    gpu: Gpu
+    fingerprint: str
+    trials: tuple[Trial, ...] = ()  # timed once each
+    raced: tuple[Trial, ...] = ()  # the leaders, timed again with torch among them
+    torch_us: float | None = None
+    noise: float = 0.0
+    group: str = ""
+    versions: dict[str, str] = field(default_factory=dict, hash=False)
+    measured_at: str = field(default_factory=now)
+
+    def __post_init__(self) -> None:
+        check_times(self, "torch_us")
+        check_noise(self.noise)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.raced)
+
+    def outcomes(self) -> dict[Config, Trial]:
+        """The best knowledge of each config that this release can read: its race if it had one, else its trial."""
+        trials = (*self.trials, *self.raced)
+        return {trial.config: trial for trial in trials if not isinstance(trial.config, ForeignConfig)}
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.key.slug}.json.gz"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        trials = {name: _read_trials(data[name]) for name in ("trials", "raced")}
+        return cls(**data | trials | {"key": Key.from_json(data["key"]), "gpu": Gpu(**data["gpu"])})
+
+
+@dataclass(frozen=True)
+class Trace(Document):
+    """The trials of a key's latest search, in the order in which they were measured."""
+
+    KIND = "trace"
+    FORMAT = 1
+
+    key: Key
+    trials: tuple[Trial, ...]
+    torch_us: float | None = None
+    sampler: str = ""
+    space_size: int = 0  # how many configs there were to choose from
+    duration_s: float = 0.0
+    replayed: bool = False
+    measured_at: str = field(default_factory=now)
+
+    def __post_init__(self) -> None:
+        check_times(self, "torch_us")
+
+    def best_so_far_us(self) -> list[float | None]:
+        """After each trial; None until one has succeeded."""
+        times_us = (trial.time_us for trial in self.trials)
+        return list(accumulate(times_us, lambda best, new: min(filter(None, (best, new)), default=None)))
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.key.slug}{'-replayed' if self.replayed else ''}.json.gz"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(**data | {"key": Key.from_json(data["key"]), "trials": _read_trials(data["trials"])})

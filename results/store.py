@@ -1,0 +1,240 @@
+"""A store is a file of records, one a line. Writers append under a lock; readers take none."""
+
+import json
+import os
+import re
+import warnings
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilewright.kernels.errors import StoreError
+from tilewright.kernels.gpu import Gpu
+from tilewright.results.files import (
+    MALFORMED,
+    NewerFormatError,
+    StoreWarning,
+    check_format,
+    describe,
+    publish,
+    reporting,
+)
+from tilewright.results.record import FORMAT, Key, Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A line as `Record.to_line` writes it. The groups are M, the rest of the key, and that key's N and K.
+_OWN_LINE = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),(("n":\d+,"k":\d+),.*\}),"config":.*\}\r?$' % FORMAT)
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A line that is not blank, with its record or else what is wrong with it."""
+
+    number: int
+    text: bytes
+    record: Record | None
+    damage: str | None = None
+
+
+class Store:
+    """Lookups follow the file as it changes. A missing file is an empty store."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._indexed: tuple[object, _Index] | None = None
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})"
+
+    def find(self, key: Key, gpu: Gpu, *, replayed: bool = False) -> Record | None:
+        """The best record of this key whose config is legal on `gpu`: a measurement, unless `replayed`."""
+        return self._index_or_nothing().ladder(key).best(key.problem.m, gpu, replayed)
+
+    def neighbours(self, key: Key, gpu: Gpu, *, each_side: int = 1) -> list[Record]:
+        """What `find` gives at the nearest smaller and larger M of the same key, by rising M."""
+        ladder = self._index_or_nothing().ladder(key)
+        below = range(bisect_left(ladder.ms, key.problem.m) - 1, -1, -1)
+        above = range(bisect_right(ladder.ms, key.problem.m), len(ladder.ms))
+        sides = [filter(None, (ladder.best(ladder.ms[rung], gpu, False) for rung in side)) for side in (below, above)]
+        return sorted((record for side in sides for record in islice(side, each_side)), key=lambda r: r.key.problem.m)
+
+    def lines(self) -> list[Line]:
+        return [_parse(self.path, number, text) for number, text in self._texts()]
+
+    def records(self) -> list[Record]:
+        """Every record, in the file's order. Damaged lines are reported and skipped."""
+        return _intact(self.path, self.lines())
+
+    def dataframe(self) -> "pd.DataFrame":
+        """One row a record."""
+        from tilewright.results.inventory import to_dataframe  # pandas is too slow to import for a lookup
+
+        return to_dataframe(self.records())
+
+    def check_writable(self) -> None:
+        """Raises what `add` would raise, so that a caller can find out before measuring anything."""
+        self.add()
+
+    def add(self, *records: Record) -> None:
+        """Appends. The records are on disk when this returns."""
+        with self._locked():
+            self._append(records)
+
+    def merge(self, records: Iterable[Record]) -> list[Record]:
+        """Appends the records that the store lacks, and returns them."""
+        with self._locked():
+            held = {record.to_line() for record in self.records()}
+            new = list({line: record for record in records if (line := record.to_line()) not in held}.values())
+            self._append(new)
+        return new
+
+    def replace(self, record: Record) -> None:
+        """Adds a record in place of its key's older ones, which a slower new measurement would not displace."""
+
+        def is_older(other: Record | None) -> bool:
+            return other is not None and (other.key, other.replayed) == (record.key, record.replayed)
+
+        text = record.to_line().encode()
+        self.rewrite(lambda lines: [*(line.text for line in lines if not is_older(line.record)), text])
+
+    def rewrite(self, edit: Callable[[list[Line]], Iterable[bytes]]) -> None:
+        """Replaces the file's lines all at once, with other writers held off."""
+        with self._locked():
+            publish(self.path, b"".join(text + b"\n" for text in edit(self.lines())))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        from filelock import FileLock  # it imports asyncio, which readers can do without
+
+        self._index()  # refuses a newer format before anything is created
+        with reporting("write", self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.path.resolve()}.lock"):
+                yield
+
+    def _append(self, records: Iterable[Record]) -> None:
+        text = "".join(f"{record.to_line()}\n" for record in records).encode()
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")  # a killed writer's last line must not swallow ours
+            file.write(b"\n" + text if torn else text)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _texts(self) -> Iterator[tuple[int, bytes]]:
+        with reporting("read", self.path):
+            if self.path.exists():
+                with self.path.open("rb") as file:
+                    yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip()))
+
+    def _index(self) -> "_Index":
+        with reporting("read", self.path):
+            status = self.path.stat() if self.path.exists() else None
+        version = status and (status.st_ino, status.st_size, status.st_mtime_ns)
+        if self._indexed is None or self._indexed[0] != version:
+            self._indexed = version, _Index(self.path, self._texts())
+        return self._indexed[1]
+
+    def _index_or_nothing(self) -> "_Index":
+        try:
+            return self._index()
+        except StoreError as error:  # a matmul can do without its store
+            warnings.warn(f"{error} Its records are not in use.", StoreWarning, stacklevel=1)
+            return _Index(self.path, ())
+
+
+def _parse(path: Path, number: int, text: bytes) -> Line:
+    try:
+        data = json.loads(text)
+        check_format(data, FORMAT, path)
+        record = Record.from_json(data)
+        record.to_line()  # JSON's readers take NaN, which cannot be written back
+        return Line(number, text, record)
+    except NewerFormatError:
+        raise
+    except json.JSONDecodeError:
+        return Line(number, text, None, "it is not whole JSON")
+    except MALFORMED as error:
+        return Line(number, text, None, describe(error))
+
+
+def _intact(path: Path, lines: list[Line]) -> list[Record]:
+    if damaged := [line for line in lines if line.damage]:
+        more = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
+        warnings.warn(
+            f"Skipped damaged line {damaged[0].number} of {path} ({damaged[0].damage}){more}. "
+            "`tilewright store verify` lists such lines, and `tilewright store prune` removes them.",
+            StoreWarning,
+            stacklevel=1,
+        )
+    return [line.record for line in lines if line.record]
+
+
+_Unparsed = tuple[int, int, bytes]  # M, the line's number and its text
+
+
+class _Ladder:
+    """The lines of one key at every M."""
+
+    def __init__(self, path: Path, lines: Iterable[_Unparsed]) -> None:
+        self._path = path
+        self._lines: dict[int, list[tuple[int, bytes]]] = {}
+        for m, number, text in lines:
+            self._lines.setdefault(m, []).append((number, text))
+        self.ms = sorted(self._lines)
+        self._best: dict[tuple[int, Gpu, bool], Record | None] = {}
+
+    def best(self, m: int, gpu: Gpu, replayed: bool) -> Record | None:
+        if m not in self._lines:
+            return None
+        if (m, gpu, replayed) not in self._best:
+            records = _intact(self._path, [_parse(self._path, *line) for line in self._lines[m]])
+            usable = (record for record in records if record.replayed == replayed and not record.why_unusable(gpu))
+            self._best[m, gpu, replayed] = min(usable, key=Record.preference, default=None)
+        return self._best[m, gpu, replayed]
+
+
+class _Index:
+    """Sorts lines by the text of their keys, and parses only what a lookup reaches: parsing all takes seconds."""
+
+    def __init__(self, path: Path, texts: Iterable[tuple[int, bytes]]) -> None:
+        self._path = path
+        self._unparsed: dict[bytes, dict[bytes, list[_Unparsed]]] = defaultdict(dict)  # by N and K, then by key
+        self._ladders: dict[bytes, dict[Key, _Ladder]] = {}
+        others = []
+        for number, text in texts:
+            if not self._file(number, text):
+                others.append(_parse(path, number, text))
+        _intact(path, others)
+        for line in others:
+            if line.record:  # another tool has respelled it
+                self._file(line.number, line.record.to_line().encode())
+
+    def _file(self, number: int, text: bytes) -> bool:
+        if match := _OWN_LINE.match(text):
+            m, key, weight = match.groups()
+            self._unparsed[weight].setdefault(key, []).append((int(m), number, text))
+        return bool(match)
+
+    def ladder(self, key: Key) -> _Ladder:
+        weight = b'"n":%d,"k":%d' % (key.problem.n, key.problem.k)
+        if weight in self._unparsed and weight not in self._ladders:
+            self._ladders[weight] = self._parse_keys(self._unparsed[weight].values())
+        return self._ladders.get(weight, {}).get(key.with_m(1)) or _Ladder(self._path, ())
+
+    def _parse_keys(self, spellings: Iterable[list[_Unparsed]]) -> dict[Key, _Ladder]:
+        by_key: dict[Key, list[_Unparsed]] = defaultdict(list)
+        for lines in spellings:
+            parsed = (_parse(self._path, number, text) for _, number, text in lines)
+            if record := next((line.record for line in parsed if line.record), None):
+                by_key[record.key.with_m(1)] += lines
+            else:
+                _intact(self._path, [_parse(self._path, number, text) for _, number, text in lines])
+        return {key: _Ladder(self._path, lines) for key, lines in by_key.items()}
