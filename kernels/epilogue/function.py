@@ -4,7 +4,6 @@ import enum
 import traceback
 from collections.abc import Callable, Sequence
 from functools import update_wrapper
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -72,12 +71,11 @@ def run_traced(recipe: Recipe, accumulator: Value, inputs: Sequence[Value]) -> t
 
 
 def _located(error: Exception, function: FunctionType) -> TilewrightError:
-    """The error as one of ours, at the user's innermost line, or else at the function's definition."""
+    """The error as one of ours, at the innermost line in the function's own file, or else at its definition."""
     frames = traceback.extract_tb(error.__traceback__)
     in_enum = any(frame.filename == enum.__file__ for frame in frames)
-    ours = Path(__file__).parent
-    users = [frame for frame in frames if frame.filename != enum.__file__ and Path(frame.filename).parent != ours]
     code = function.__code__
+    users = [frame for frame in frames if frame.filename == code.co_filename]
     frame = users[-1] if users else traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
     location = "".join(traceback.format_list([frame])).rstrip()
 

@@ -9,6 +9,7 @@ from tilewright.kernels.errors import EpilogueTypeError, EpilogueValueError
 
 _COMMUTATIVE = frozenset({"add", "mul", "minimum", "maximum", "eq", "ne"})
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+_LOGICAL = frozenset({"mul", "minimum", "maximum"})  # on 1 and 0 these are and, and, or
 
 
 class Value:
@@ -38,7 +39,8 @@ class Value:
         return apply("sub", other, self)
 
     def __mul__(self, other: Any) -> "Value":
-        return self if isinstance(other, Real) and other == 1 else apply("mul", self, other)
+        unchanged = isinstance(other, Real) and other == 1 and not self.is_condition
+        return self if unchanged else apply("mul", self, other)
 
     def __truediv__(self, other: Any) -> "Value":
         return apply("div", self, other)
@@ -128,9 +130,10 @@ def apply(op: str, *given: Any) -> Value:
     operands = list(map(as_operand, given))
     if op in _COMMUTATIVE:
         operands.sort(key=_rank)
-    if op == "add" and all(map(_is_condition, given)):
+    on_conditions = all(map(_is_condition, given))
+    if op == "add" and on_conditions:
         raise EpilogueTypeError("Expected | between two conditions, but got +, which torch would not treat as a sum.")
-    return Value(op, tuple(operands), is_condition=op in _COMPARISONS)
+    return Value(op, tuple(operands), is_condition=op in _COMPARISONS or (on_conditions and op in _LOGICAL))
 
 
 def as_operand(given: Any) -> Value | float:
@@ -145,9 +148,7 @@ def as_operand(given: Any) -> Value | float:
 def _logical(op: str, *given: Any) -> Value:
     if not all(map(_is_condition, given)):
         raise EpilogueTypeError("Expected comparisons around &, |, ^ and ~, but got a number. Compare it with 0 first.")
-    result = apply(op, *given)
-    result.is_condition = True
-    return result
+    return apply(op, *given)
 
 
 def _is_condition(given: Any) -> bool:
