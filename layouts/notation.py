@@ -116,7 +116,7 @@ class Reader:
             function = self._functions[self._take()]
             return function(*self._values()) if self._next == "(" else function()
         if self._functions and token.isidentifier():
-            self._fail(f"a value or one of {', '.join(self._functions)}")
+            raise LayoutError(f"Unknown name {token!r}: expected one of {', '.join(self._functions)}.")
         self._fail("a value")
 
     def _integer(self) -> int:
