@@ -59,6 +59,23 @@ def mma_sync(element_bytes: int = 2) -> MmaAtom:
     return MmaAtom(16, 8, DEPTH_BYTES // element_bytes, Layout(((4, 8), (2, 2)), ((32, 1), (16, 8))), a, b)
 
 
+@cache
+def wide_dmma() -> MmaAtom:
+    """m16n8k4 for doubles, from sm_90 on."""
+    return MmaAtom(16, 8, 4, mma_sync().accumulator, Layout(((4, 8), 2), ((16, 1), 8)), mma_sync(8).b)
+
+
+@cache
+def fma() -> MmaAtom:
+    """A warp's outer product in plain FMAs, 4x4 to a lane.
+
+    Neighbouring lanes form 2x2 squares, so each operand is shared by a pair, which halves the cost of a 16-byte load.
+    """
+    lanes = (2, 8, 2)
+    accumulator = Layout((lanes, (4, 4)), ((4, 64, 8), (16, 1)))
+    return MmaAtom(16, 32, 1, accumulator, Layout((lanes, 4), ((4, 0, 8), 1)), Layout((lanes, 4), ((0, 4, 0), 1)))
+
+
 def matrix_copy_rows(fragment: Layout, matrices: int = 4, transposed: bool = False) -> Layout:
     """The copy atom of `ldmatrix` and `stmatrix`: thread to the first element of the 16-byte row that it addresses.
 

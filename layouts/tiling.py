@@ -29,6 +29,18 @@ class Tiling:
         groups, repeats = zipped_divide(atoms, self.groups)
         return make_layout([make_layout([lanes, groups]), make_layout([values, repeats])])
 
+    def partition_operand(self, tile: Layout, axis: int) -> Layout:
+        """Deals out A's (row, k) for axis 0 or B's (column, k) for axis 1, as `partition` does the output.
+
+        The repeats run along that axis first, then along K. Groups that differ along the other axis get the same.
+        """
+        extent, fragment = ((self.atom.rows, self.atom.a), (self.atom.cols, self.atom.b))[axis]
+        one_atom, atoms = zipped_divide(tile, (extent, self.atom.depth))
+        lanes, values = composition(one_atom, fragment)
+        groups, repeats = zipped_divide(atoms, (self.groups[axis], 1))
+        groups = composition(groups, Layout(self.groups, (1 - axis, axis)))
+        return make_layout([make_layout([lanes, groups]), make_layout([values, repeats])])
+
     @cached_property
     def accumulator(self) -> Layout:
         """(thread, value) to the column-major index in the tile."""

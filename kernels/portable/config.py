@@ -10,7 +10,7 @@ class PortableConfig(Config):
     family = FamilyName.PORTABLE
 
     tile_m: int = 64
-    tile_n: int = 64  # of one plane: a gated kernel multiplies twice as many columns
+    tile_n: int = 64  # of the output: a gated kernel multiplies twice as many columns
     tile_k: int = 32
     warps_m: int = 2
     warps_n: int = 2

@@ -1,0 +1,249 @@
+"""What a config comes to for one kind of problem: its tiling, who moves which element, and the resources it takes."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.portable.config import PortableConfig
+from tilewright.kernels.problem import Major, Precision, Problem
+from tilewright.layouts import Layout, composition, logical_divide, make_layout, size, zipped_divide
+from tilewright.layouts.atoms import WARP, MmaAtom, fma, matrix_copy_rows, mma_sync, wide_dmma
+from tilewright.layouts.banks import Access, vectorised
+from tilewright.layouts.shared import CHUNK_BYTES
+from tilewright.layouts.tiling import Tiling
+
+REGISTER_BYTES = 4
+ADDRESS_REGISTERS = 48
+LDMATRIX_WORDS = 4
+MAX_OUTPUT_VECTOR = 8  # wider, and the epilogue's temporaries crowd out the sums
+
+
+def uses_fma(problem: Problem) -> bool:
+    return problem.dtype is DType.FP32 and problem.precision is not Precision.TF32
+
+
+def atom_for(problem: Problem, gpu: Gpu) -> MmaAtom:
+    if uses_fma(problem):
+        return fma()
+    return wide_dmma() if problem.dtype is DType.FP64 and gpu.capability >= 90 else mma_sync(problem.dtype.bytes)
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of A (axis 0) or of B (axis 1), as rows by K. It lies in shared memory as it does in global memory."""
+
+    geometry: "Geometry"
+    axis: int
+    rows: int
+    dtype: DType
+    k_major: bool
+    aligned: bool
+
+    @property
+    def depth(self) -> int:
+        return self.geometry.config.tile_k
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.depth * self.dtype.bytes
+
+    @property
+    def line(self) -> int:
+        """The extent of the contiguous axis."""
+        return self.depth if self.k_major else self.rows
+
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.rows, self.depth), (self.depth, 1) if self.k_major else (1, self.rows))
+
+    @property
+    def copy_elements(self) -> int:
+        return CHUNK_BYTES // self.dtype.bytes if self.aligned else 1
+
+    @property
+    def copying_threads(self) -> int:
+        return min(self.geometry.threads, self.rows * self.depth // self.copy_elements)
+
+    @property
+    def copies(self) -> int:
+        """How many each copying thread makes for a stage."""
+        return self.rows * self.depth // (self.copy_elements * self.copying_threads)
+
+    @property
+    def writes(self) -> Access:
+        """Threads take neighbouring vectors, so global reads coalesce."""
+        return _dealt(self.rows * self.depth, self.copy_elements, self.copying_threads, self.dtype.bytes)
+
+    @property
+    def atoms(self) -> int:
+        """How many each warp has along the rows."""
+        tiling = self.geometry.tiling
+        return self.rows // ((tiling.atom.rows, tiling.atom.cols)[self.axis] * tiling.groups[self.axis])
+
+    @property
+    def fragment_bytes(self) -> int:
+        """What a thread holds of one step."""
+        atom = self.geometry.tiling.atom
+        fragment = (atom.a, atom.b)[self.axis]
+        assert fragment is not None
+        return size(fragment.shape[1]) * self.atoms * self.geometry.atoms_k * self.dtype.bytes
+
+    @property
+    def uses_ldmatrix(self) -> bool:
+        """It deals out 4-byte words in the tensor cores' order, and transposes only 16-bit elements."""
+        fits = self.dtype.bytes <= REGISTER_BYTES if self.k_major else self.dtype.bytes == 2
+        return fits and not uses_fma(self.geometry.problem)
+
+    @cached_property
+    def fragments(self) -> tuple[Layout, Layout, Layout]:
+        """The offsets of each thread, of each value of a fragment, and of each step."""
+        threads, values = self.geometry.tiling.partition_operand(self.layout, self.axis)
+        fragment, steps = logical_divide(values, self.fragment_bytes // self.dtype.bytes)
+        return threads, fragment, steps
+
+    @cached_property
+    def loaded_values(self) -> Layout:
+        """(element of a load, which load) to the fragment's value, where ldmatrix cannot serve."""
+        return vectorised(self.fragments[1], self.dtype.bytes)
+
+    @cached_property
+    def reads(self) -> Access:
+        """The loads of every step, in order."""
+        threads, fragment, steps = self.fragments
+        if not self.uses_ldmatrix:
+            vector, loads = composition(fragment, self.loaded_values)
+            return Access(threads, make_layout([loads, steps]), size(vector), self.dtype.bytes)
+        word, words = logical_divide(fragment, REGISTER_BYTES // self.dtype.bytes)
+        halves = word if self.dtype.bytes == 2 else Layout(2, 0)  # only a transposing load tells them apart
+        rows = matrix_copy_rows(make_layout([threads, make_layout([halves, words])]), transposed=not self.k_major)
+        loads = logical_divide(words, LDMATRIX_WORDS)[1]
+        return Access(rows, make_layout([loads, steps]), CHUNK_BYTES // self.dtype.bytes, self.dtype.bytes)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """The sums of one row of atoms, which pass through shared memory so that threads can store whole vectors."""
+
+    geometry: "Geometry"
+
+    @property
+    def rows(self) -> int:
+        return self.geometry.tiling.atom.rows * self.geometry.config.warps_m
+
+    @property
+    def cols(self) -> int:
+        return self.geometry.config.tile_n
+
+    @property
+    def element_bytes(self) -> int:
+        return self.geometry.problem.dtype.accumulator.bytes
+
+    @property
+    def bytes(self) -> int:
+        """Of one plane."""
+        return self.rows * self.cols * self.element_bytes
+
+    @cached_property
+    def vectors(self) -> Access:
+        """What each thread stores to the output at once, and where in the row-major slab."""
+        problem, threads, elements = self.geometry.problem, self.geometry.threads, self.rows * self.cols
+        widest = min(CHUNK_BYTES // problem.out_dtype.bytes, MAX_OUTPUT_VECTOR) if problem.out_aligned else 1
+        return _dealt(elements, min(widest, elements // threads), threads, self.element_bytes)
+
+    @cached_property
+    def writes(self) -> Access:
+        """In the order of each thread's sums."""
+        tiling = self.geometry.tiling
+        slab = Tiling(tiling.atom, self.rows, self.cols, tiling.groups)
+        threads, values = slab.partition(Layout((self.rows, self.cols), (self.cols, 1)))
+        width = size(vectorised(values[0], self.element_bytes)[0])
+        return Access(threads, logical_divide(values, width)[1], width, self.element_bytes)
+
+    @cached_property
+    def reads(self) -> Access:
+        """Each output vector in turn, in as many pieces as it takes."""
+        vectors = self.vectors
+        width = min(vectors.width, CHUNK_BYTES // self.element_bytes)
+        pieces = Layout(vectors.width // width, width)
+        return Access(vectors.threads, make_layout([pieces, vectors.indices]), width, self.element_bytes)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    config: PortableConfig
+    problem: Problem
+    gpu: Gpu
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        config = self.config
+        return Tiling(atom_for(self.problem, self.gpu), config.tile_m, config.tile_n, (config.warps_m, config.warps_n))
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.config.warps_m * self.config.warps_n
+
+    @cached_property
+    def a(self) -> OperandTile:
+        return self._operand(0, self.config.tile_m, self.problem.dtype, self.problem.a_major, self.problem.a_aligned)
+
+    @cached_property
+    def b(self) -> OperandTile:
+        return self._operand(1, self.config.tile_n, self.problem.b_dtype, self.problem.b_major, self.problem.b_aligned)
+
+    @cached_property
+    def slab(self) -> Slab:
+        return Slab(self)
+
+    @property
+    def atoms_k(self) -> int:
+        """Atoms along K in a step. FMAs take enough for a whole vector of a K-major operand."""
+        if uses_fma(self.problem) and (self.a.k_major or self.b.k_major):
+            return CHUNK_BYTES // self.problem.dtype.bytes
+        return 1
+
+    @property
+    def step_k(self) -> int:
+        return self.atoms_k * self.tiling.atom.depth
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.a.bytes + self.problem.planes * self.b.bytes
+
+    @property
+    def smem_bytes(self) -> int:
+        return max(self.config.stages * self.stage_bytes, self.problem.planes * self.slab.bytes)
+
+    @cached_property
+    def fragment_bytes(self) -> int:
+        return self.a.fragment_bytes + self.problem.planes * self.b.fragment_bytes
+
+    @property
+    def copies(self) -> int:
+        return self.a.copies + self.problem.planes * self.b.copies
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate for each thread: the sums, both sets of fragments, and what addresses take."""
+        sums = self.problem.planes * self.config.tile_m * self.config.tile_n // self.threads
+        return (sums * self.slab.element_bytes + 2 * self.fragment_bytes) // REGISTER_BYTES + ADDRESS_REGISTERS
+
+    def _operand(self, axis: int, rows: int, dtype: DType, major: Major, aligned: bool) -> OperandTile:
+        starts_anywhere = self.problem.grouping.value == major.value  # groups cut the contiguous axis
+        return OperandTile(self, axis, rows, dtype, major is Major.K, aligned and not starts_anywhere)
+
+
+def kind_of(problem: Problem) -> Problem:
+    """The problem without its sizes, which are run-time arguments."""
+    return replace(problem, m=1, n=1, k=1, batch=1)
+
+
+geometry_of = lru_cache(maxsize=4096)(Geometry)  # call it with a `kind_of`
+
+
+def _dealt(elements: int, width: int, threads: int, element_bytes: int) -> Access:
+    """A dense run of elements, dealt out in vectors to each thread in turn."""
+    vectors = zipped_divide(Layout(elements), width)[1]
+    own, turns = logical_divide(vectors, threads)
+    return Access(own, turns, width, element_bytes)

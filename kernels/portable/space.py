@@ -1,0 +1,84 @@
+"""Which configs are legal, and which of those are worth searching."""
+
+from functools import cache, lru_cache
+from itertools import product
+
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.portable.config import PortableConfig
+from tilewright.kernels.portable.geometry import (
+    LDMATRIX_WORDS,
+    REGISTER_BYTES,
+    Geometry,
+    OperandTile,
+    atom_for,
+    geometry_of,
+    uses_fma,
+)
+from tilewright.kernels.problem import Problem
+from tilewright.layouts.atoms import MmaAtom
+from tilewright.layouts.tiling import Tiling, tilings
+
+MAX_REGISTERS = 255
+MAX_SUM_REGISTERS = 128
+MAX_WARPS = 8  # more could not each have all of a thread's registers
+MAX_COPIES = 32  # a thread's copies for one stage are unrolled
+SIDES = (8, 16, 32, 64, 128, 256)
+WARPS = (1, 2, 4, 8)
+STAGES = range(2, 9)
+KNOB_VALUES = {"tile_m": SIDES, "tile_n": SIDES, "tile_k": SIDES, "warps_m": WARPS, "warps_n": WARPS, "stages": STAGES}
+
+
+def why_illegal(geometry: Geometry) -> str | None:
+    config = geometry.config
+    for name, value in config.knobs().items():
+        if value not in KNOB_VALUES[name]:
+            return f"{name} is {value}, not one of {', '.join(map(str, KNOB_VALUES[name]))}"
+    if config.warps_m * config.warps_n > MAX_WARPS:
+        return f"it has {config.warps_m * config.warps_n} warps, more than {MAX_WARPS}"
+    if not (geometry.a.atoms and geometry.b.atoms):
+        return f"its tile is smaller than one {geometry.tiling.atom.shape} atom for each warp"
+    if config.tile_k < 2 * geometry.step_k:
+        return f"tile_k is {config.tile_k}, less than two steps of {geometry.step_k}"
+    if reason := _why_unmovable("A", geometry.a) or _why_unmovable("B", geometry.b):
+        return reason
+    if geometry.copies > MAX_COPIES:
+        return f"each thread would make {geometry.copies} copies a stage, more than {MAX_COPIES}"
+    if geometry.registers > MAX_REGISTERS:
+        return f"each thread needs about {geometry.registers} registers, more than {MAX_REGISTERS}"
+    if geometry.smem_bytes > geometry.gpu.smem_per_cta_bytes():
+        return f"it needs {geometry.smem_bytes} bytes of shared memory, more than {geometry.gpu.smem_per_cta_bytes()}"
+    return None
+
+
+def _why_unmovable(name: str, tile: OperandTile) -> str | None:
+    if not tile.copy_elements <= tile.line <= tile.copy_elements * tile.copying_threads:
+        return f"its threads cannot copy {name} in whole lines of {tile.line}, {tile.copy_elements} at a time"
+    if tile.uses_ldmatrix and tile.fragment_bytes < LDMATRIX_WORDS * REGISTER_BYTES:
+        return f"each warp's part of {name} is smaller than one ldmatrix"
+    return None
+
+
+@lru_cache(maxsize=256)
+def search_space(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
+    """The legal configs, with only the arrangement of warps that loads the fewest fragments for each tile."""
+    depths_bytes = (32, 64, 128) if uses_fma(kind) else (64, 128, 256)
+    best: dict[tuple[int, ...], Geometry] = {}
+    for tiling, depth_bytes, stages in product(_tilings(atom_for(kind, gpu)), depths_bytes, (3, 4, 6)):
+        config = PortableConfig(tiling.rows, tiling.cols, depth_bytes // kind.dtype.bytes, *tiling.groups, stages)
+        geometry = geometry_of(config, kind, gpu)
+        if not why_illegal(geometry):
+            key = (config.tile_m, config.tile_n, config.tile_k, geometry.threads, stages)
+            best[key] = min(best.get(key, geometry), geometry, key=lambda rival: rival.fragment_bytes)
+    return tuple(best[key].config for key in sorted(best))
+
+
+@cache
+def _tilings(atom: MmaAtom) -> list[Tiling]:
+    """Four warps keep an SM's four schedulers busy; eight pay only for tiles that fill their registers."""
+    groups = [pair for pair in product(WARPS, WARPS) if pair[0] * pair[1] in (4, 8)]
+    return [
+        tiling
+        for tiling in tilings([atom], groups, product((1, 2, 4, 8), repeat=2), MAX_SUM_REGISTERS)
+        if tiling.rows <= 4 * tiling.cols <= 32 * tiling.rows
+        and (tiling.threads == 128 or tiling.rows * tiling.cols >= 64 * 128)
+    ]
