@@ -46,9 +46,14 @@ class Key:
         options = {name: problem.pop(name) for name in ("gpu", "batch_invariant", "sm_limit")}
         return cls(problem=read_problem(problem), **options)
 
-    def __str__(self) -> str:
+    @property
+    def label(self) -> str:
+        """All but the card, for people."""
         notes = {" batch-invariant": self.batch_invariant, f" sm_limit={self.sm_limit}": self.sm_limit}
-        return f"{self.problem}{''.join(note for note, holds in notes.items() if holds)} on {self.gpu}"
+        return f"{self.problem}{''.join(note for note, holds in notes.items() if holds)}"
+
+    def __str__(self) -> str:
+        return f"{self.label} on {self.gpu}"
 
 
 def read_problem(data: dict[str, Any]) -> Problem:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A line as `Record.to_line` writes it. The groups are M, the rest of the key, and that key's N and K.
-_OWN_LINE = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),(("n":\d+,"k":\d+),.*\}),"config":.*\}\r?$' % FORMAT)
+_OWN_LINE = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),(("n":\d+,"k":\d+),.*\}),"config":.*\}$' % FORMAT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._indexed: tuple[object, _Index] | None = None
+        self._indexed: tuple[object, _Index | StoreError] | None = None
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -70,13 +70,18 @@ class Store:
 
     def records(self) -> list[Record]:
         """Every record, in the file's order. Damaged lines are reported and skipped."""
-        return _intact(self.path, self.lines())
+        return intact(self.path, self.lines())
 
     def dataframe(self) -> "pd.DataFrame":
-        """One row a record."""
+        """One row a record, with the columns of `tilewright store list --format csv`."""
         from tilewright.results.inventory import to_dataframe  # pandas is too slow to import for a lookup
 
-        return to_dataframe(self.records())
+        return to_dataframe(self)
+
+    def is_foreign(self) -> bool:
+        """Whether the file has lines, but no record among them."""
+        records = (_parse(self.path, *line).record for line in self._texts())
+        return any(self._texts()) and not any(records)
 
     def check_writable(self) -> None:
         """Raises what `add` would raise, so that a caller can find out before measuring anything."""
@@ -139,8 +144,14 @@ class Store:
             status = self.path.stat() if self.path.exists() else None
         version = status and (status.st_ino, status.st_size, status.st_mtime_ns)
         if self._indexed is None or self._indexed[0] != version:
-            self._indexed = version, _Index(self.path, self._texts())
-        return self._indexed[1]
+            try:
+                self._indexed = version, _Index(self.path, self._texts())
+            except NewerFormatError as error:
+                self._indexed = version, error
+        index = self._indexed[1]
+        if isinstance(index, StoreError):
+            raise index.with_traceback(None)
+        return index
 
     def _index_or_nothing(self) -> "_Index":
         try:
@@ -165,7 +176,8 @@ def _parse(path: Path, number: int, text: bytes) -> Line:
         return Line(number, text, None, describe(error))
 
 
-def _intact(path: Path, lines: list[Line]) -> list[Record]:
+def intact(path: Path, lines: list[Line]) -> list[Record]:
+    """The records among the lines, with one warning for all that are damaged."""
     if damaged := [line for line in lines if line.damage]:
         more = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
         warnings.warn(
@@ -195,7 +207,7 @@ class _Ladder:
         if m not in self._lines:
             return None
         if (m, gpu, replayed) not in self._best:
-            records = _intact(self._path, [_parse(self._path, *line) for line in self._lines[m]])
+            records = intact(self._path, [_parse(self._path, *line) for line in self._lines[m]])
             usable = (record for record in records if record.replayed == replayed and not record.why_unusable(gpu))
             self._best[m, gpu, replayed] = min(usable, key=Record.preference, default=None)
         return self._best[m, gpu, replayed]
@@ -212,7 +224,7 @@ class _Index:
         for number, text in texts:
             if not self._file(number, text):
                 others.append(_parse(path, number, text))
-        _intact(path, others)
+        intact(path, others)
         for line in others:
             if line.record:  # another tool has respelled it
                 self._file(line.number, line.record.to_line().encode())
@@ -236,5 +248,5 @@ class _Index:
             if record := next((line.record for line in parsed if line.record), None):
                 by_key[record.key.with_m(1)] += lines
             else:
-                _intact(self._path, [_parse(self._path, number, text) for _, number, text in lines])
+                intact(self._path, [_parse(self._path, number, text) for _, number, text in lines])
         return {key: _Ladder(self._path, lines) for key, lines in by_key.items()}

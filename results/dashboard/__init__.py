@@ -1,0 +1,1 @@
+"""One HTML file that shows runs and searches, and needs no network."""

@@ -1,0 +1,106 @@
+// The answer: how a run did against its peers, and where it lost.
+
+const LOSSES_SHOWN = 10;
+const STRIP_LIMITS = [0.6, 1.8]; // one outlier must not flatten every other dot
+
+function against(value, peer) {
+  if (tone(value) === "even") return [`level with ${peer}`];
+  return [toned(value), value > 1 ? ` as fast as ${peer}` : ` the speed of ${peer}`];
+}
+
+function showHeadline(run) {
+  const { over_torch, over_cublaslt } = run.overall;
+  const claims = [[over_torch, "torch"], [over_cublaslt, "the best cuBLASLt"]].filter(([value]) => value != null);
+  const words = claims.flatMap(([value, peer], index) => [index ? ", and " : "Tilewright is ", ...against(value, peer)]);
+  $("headline").replaceChildren(...(words.length ? words : ["No problem of this run was raced against a peer"]));
+  const source = DATA.shipped_runs ? "shipped with the package, not measured on this machine" : "";
+  const facts = [run.label, run.gpu, `geometric means over ${counted(run.rows.length - run.overall.unsupported, "problem")}`];
+  $("provenance").textContent = [...facts, source].filter(Boolean).join("  ·  ");
+}
+
+function showTiles(run) {
+  const tile = (title, figure, note) =>
+    element("div", { className: "tile" }, span("note", title), element("b", {}, figure), span("note", note));
+  const { overall } = run;
+  const raced = run.rows.filter((row) => row.over_torch != null).sort((a, b) => a.over_torch - b.over_torch);
+  const tiles = [];
+  if (raced.length) {
+    const [worst, best] = [raced[0], raced.at(-1)];
+    const totals = `${duration(run.total_us)}, torch ${duration(run.torch_total_us)}`;
+    tiles.push(
+      tile("No slower than torch on", `${raced.length - overall.losses} of ${raced.length}`, `slower on ${overall.losses}`),
+      tile("All calls added up", toned(run.torch_total_us / run.total_us), totals),
+      tile("Best over torch", toned(best.over_torch), shape(best.problem)),
+      tile("Worst over torch", toned(worst.over_torch), shape(worst.problem)),
+    );
+  }
+  if (overall.no_pdl_over_torch) tiles.push(tile("Dependent launch (PDL) off", toned(overall.no_pdl_over_torch), "over torch"));
+  for (const other of run.others) if (other.ratio) tiles.push(tile(`Over ${other.name}`, toned(other.ratio), "geometric mean"));
+  if (overall.unsupported) tiles.push(tile("Unsupported", whole(overall.unsupported), "left out of every mean"));
+  $("tiles").replaceChildren(...tiles);
+}
+
+// Speed-ups on a log scale that all the strips of a run share.
+function stripScale(rows) {
+  const values = rows.flatMap((row) => [row.over_torch ?? 1, row.over_cublaslt ?? 1]);
+  const low = Math.max(STRIP_LIMITS[0], Math.floor(10 * Math.min(0.9, quantile(values, 0))) / 10);
+  const high = Math.min(STRIP_LIMITS[1], Math.ceil(10 * Math.max(1.1, quantile(values, 1))) / 10);
+  const at = (value) => (100 * Math.log(Math.min(high, Math.max(low, value)) / low)) / Math.log(high / low);
+  return { low, high, at };
+}
+
+function placed(node, left, width) {
+  Object.assign(node.style, { left: `${left}%`, width: width == null ? "" : `${width}%` });
+  return node;
+}
+
+function strip(scale, mean, rows, field) {
+  const marks = [placed(span("parity"), scale.at(1))];
+  if (mean != null) {
+    const [from, to] = [scale.at(Math.min(1, mean)), scale.at(Math.max(1, mean))];
+    marks.push(placed(span(`bar ${tone(mean)}`), from, to - from));
+  }
+  rows.filter((row) => row[field] != null).forEach((row, index) => {
+    const value = row[field];
+    const dot = span(`dot ${tone(value)} ${value < scale.low || value > scale.high ? "beyond" : ""}`);
+    dot.title = `${shape(row.problem)}: ${ratio(value)}`;
+    dot.style.marginTop = `${[0, -6, 6, -3, 3][index % 5]}px`; // so that equal values do not hide each other
+    marks.push(placed(dot, scale.at(value)));
+  });
+  return element("div", { className: "strip" }, ...marks);
+}
+
+function showGroups(run) {
+  const scale = stripScale(run.rows), members = groupBy(run.rows, "group");
+  const peer = (title, field) => [
+    { title, field, show: (mean) => span("mean", toned(mean)) },
+    { title: "", field, className: "spread", show: (mean, { group }) => strip(scale, mean, members.get(group), field) },
+  ];
+  const columns = filled([
+    { title: "Group", field: "problems", className: "", show: (count, { group }) => span("", groupName(group), span("minor", ` ${count}`)) },
+    ...peer("torch", "over_torch"),
+    ...peer("cuBLASLt", "over_cublaslt"),
+    { title: "torch, no PDL", field: "no_pdl_over_torch", show: toned },
+  ], run.groups);
+  plainTable($("groups"), columns, run.groups);
+  const ticks = () => [scale.low, 1, scale.high].map((value) => placed(span("", `${value}×`), scale.at(value)));
+  const axis = ({ className = "" }) =>
+    element("td", { className }, className ? element("div", { className: "strip" }, ...ticks()) : "");
+  $("groups").append(element("tfoot", {}, element("tr", {}, ...columns.map(axis))));
+}
+
+function showLosses(run) {
+  const losses = run.rows.filter((row) => worstRatio(row) < 1).sort((a, b) => worstRatio(a) - worstRatio(b));
+  const slight = losses.filter((row) => worstRatio(row) > 0.99).length;
+  $("losses-note").replaceChildren(
+    losses.length ? `A peer is faster on ${counted(losses.length, "problem")}` : "No peer is faster on any problem",
+    slight ? `, ${slight} of them by under 1%.` : ".",
+    losses.length > LOSSES_SHOWN ? ` These are the worst ${LOSSES_SHOWN}.` : "",
+  );
+  const columns = [
+    { title: "Problem", field: "problem", className: "", show: shape },
+    { title: "torch", field: "over_torch", show: toned },
+    { title: "cuBLASLt", field: "over_cublaslt", show: toned },
+  ];
+  plainTable($("losses"), filled(columns, losses), losses.slice(0, LOSSES_SHOWN));
+}

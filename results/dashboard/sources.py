@@ -1,0 +1,93 @@
+"""Finding what the dashboard shows: runs, pytest-benchmark's saved JSON, and traces of searches."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright.kernels.errors import StoreError
+from tilewright.kernels.gpu import Gpu
+from tilewright.results.files import MALFORMED, describe, read_json
+from tilewright.results.home import Home
+from tilewright.results.runs import Measurement, Run
+from tilewright.results.searches import Trace
+
+MAX_RUNS = 20  # of a home; each pair of them is compared
+MAX_TRACES = 300
+
+
+@dataclass(frozen=True, slots=True)
+class HostTiming:
+    """A benchmark that pytest-benchmark timed on the CPU."""
+
+    name: str
+    source: str
+    median_us: float
+    min_us: float
+    iqr_us: float
+    rounds: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    runs: Sequence[Run] = ()  # the page opens on the first
+    traces: Sequence[Trace] = ()
+    host_timings: Sequence[HostTiming] = ()
+    shipped_runs: bool = False
+    shipped_traces: bool = False
+
+
+def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sources:
+    """The runs in `paths`, the last of them first; else those of `homes`; else the shipped ones. Traces likewise."""
+    runs: list[Run] = []
+    host_timings: list[HostTiming] = []
+    for path in [file for given in paths for file in _files(given)]:
+        data = read_json(path)
+        if isinstance(data, dict) and "benchmarks" in data:
+            more_runs, more_timings = _from_pytest_benchmark(data, path)
+            runs, host_timings = more_runs + runs, host_timings + more_timings
+        else:
+            runs.insert(0, Run.read(path))
+    runs = runs or _latest([run for home in homes for run in Run.read_all(home.runs)], MAX_RUNS)
+    traces = _latest([trace for home in homes for trace in Trace.read_all(home.traces)], MAX_TRACES)
+    sources = Sources(
+        runs or sorted(_latest(Run.read_all(shipped.runs), MAX_RUNS), key=lambda run: -len(run.measurements)),
+        traces or _latest(Trace.read_all(shipped.traces), MAX_TRACES),
+        host_timings,
+        shipped_runs=not runs,
+        shipped_traces=not traces,
+    )
+    if not (sources.runs or sources.traces or host_timings):
+        raise StoreError("There is no run or search to show; `tilewright bench` and `tilewright tune` record them.")
+    return sources
+
+
+def _files(path: Path) -> list[Path]:
+    files = sorted(path.rglob("*.json")) if path.is_dir() else [path]
+    if not files:
+        raise StoreError(f"Expected runs or pytest-benchmark's files in {path}, but it holds no JSON.")
+    return files
+
+
+def _latest(documents: list[Any], count: int) -> list[Any]:
+    return sorted(documents, key=lambda document: document.measured_at)[::-1][:count]
+
+
+def _from_pytest_benchmark(data: dict[str, Any], path: Path) -> tuple[list[Run], list[HostTiming]]:
+    by_card: dict[Gpu, list[Measurement]] = defaultdict(list)
+    host_timings = []
+    try:
+        for benchmark in data["benchmarks"]:
+            if ours := benchmark.get("extra_info", {}).get("tilewright"):
+                by_card[Gpu(**ours["gpu"])].append(Measurement.from_json(ours["measurement"]))
+            else:
+                stats = benchmark["stats"]
+                median_us, min_us, iqr_us = (float(stats[name]) * 1e6 for name in ("median", "min", "iqr"))
+                name, rounds = str(benchmark["name"]), int(stats["rounds"])
+                host_timings.append(HostTiming(name, path.stem, median_us, min_us, iqr_us, rounds))
+        method, moment = "Saved by pytest-benchmark.", data["datetime"]
+        runs = [Run(path.stem, gpu, tuple(rows), method, measured_at=moment) for gpu, rows in by_card.items()]
+    except MALFORMED as error:
+        raise StoreError(f"Expected pytest-benchmark's JSON in {path}, but {describe(error)}.") from error
+    return runs, host_timings

@@ -1,0 +1,36 @@
+"""`tilewright dashboard`: the runs and searches as one page."""
+
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.kernels.errors import ArgumentError
+from tilewright.results.dashboard.sources import gather
+from tilewright.results.files import publish
+from tilewright.results.home import SHIPPED, Home
+from tilewright.tuner.tables import remark
+
+
+def dashboard(
+    runs: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Runs, pytest-benchmark's JSON, or folders of them, oldest first. By default, your runs."),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("dashboard.html"),
+    shipped: Annotated[bool, typer.Option("--shipped", help="Show the package's own measurements.")] = False,
+    show: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
+) -> None:
+    """Write one HTML file that shows your benchmark runs and searches, or else the shipped ones. It works offline."""
+    from tilewright.results.dashboard.page import render  # `tilewright --help` need not wait for plotly
+
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"Expected the output's name to end in .html, but got {output}.")
+    sources = gather(runs or [], [] if shipped else [Home.from_environment()], SHIPPED)
+    publish(output, render(sources).encode())
+    if sources.runs and sources.shipped_runs and not shipped:
+        remark(f"You have no runs yet, so this shows the shipped ones, from an {sources.runs[0].gpu.name}.")
+    print(output)
+    if show:
+        webbrowser.open(output.resolve().as_uri())
