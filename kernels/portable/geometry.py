@@ -14,7 +14,8 @@ from tilewright.layouts.shared import CHUNK_BYTES
 from tilewright.layouts.tiling import Tiling
 
 REGISTER_BYTES = 4
-ADDRESS_REGISTERS = 48
+BASE_REGISTERS = 44
+SCRATCH_REGISTERS = 15
 LDMATRIX_WORDS = 4
 MAX_OUTPUT_VECTOR = 8  # wider, and the epilogue's temporaries crowd out the sums
 
@@ -225,9 +226,14 @@ class Geometry:
 
     @cached_property
     def registers(self) -> int:
-        """An estimate for each thread: the sums, both sets of fragments, and what addresses take."""
-        sums = self.problem.planes * self.config.tile_m * self.config.tile_n // self.threads
-        return (sums * self.slab.element_bytes + 2 * self.fragment_bytes) // REGISTER_BYTES + ADDRESS_REGISTERS
+        """An estimate for each thread, which errs on the high side of what ptxas reports."""
+        problem, tiles = self.problem, [self.a, *[self.b] * self.problem.planes]
+        sums = problem.planes * self.config.tile_m * self.config.tile_n // self.threads
+        data = (sums * self.slab.element_bytes + 2 * self.fragment_bytes) // REGISTER_BYTES
+        addresses = sum(tile.copies * (1 if tile.aligned else 2) for tile in tiles)
+        packs_bytes = problem.dtype.bytes == 1 and not (self.a.k_major and self.b.k_major)
+        needs_scratch = (problem.dtype.is_fp8, packs_bytes, self.atoms_k > 1)  # partial sums, bytes, renamed sums
+        return BASE_REGISTERS + data + addresses + SCRATCH_REGISTERS * sum(needs_scratch)
 
     def _operand(self, axis: int, rows: int, dtype: DType, major: Major, aligned: bool) -> OperandTile:
         starts_anywhere = self.problem.grouping.value == major.value  # groups cut the contiguous axis
