@@ -1,0 +1,106 @@
+"""Real worker processes around a stand-in for the search, which can be told to die, refuse or stall."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tilewright.kernels.config import FamilyName
+from tilewright.kernels.errors import ArgumentError, SetupError, UnsupportedError
+from tilewright.kernels.family import family
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.problem import Problem
+from tilewright.results.record import Key, Record
+from tilewright.tuner.fleet import Fleet, parse_gpus
+
+KEYS = [Key(H100.name, Problem.of(m, 256, 256)) for m in range(1, 7)]
+
+
+def stand_in(log, dies_once_at=None, refuses=None, takes_s=0.0):
+    config = family(FamilyName.PORTABLE).shortlist(KEYS[0].problem, H100)[0]
+
+    @contextmanager
+    def start(gpu, storage):
+        def tune_one(key):
+            m = key.problem.m
+            with log.open("a") as file:
+                print(m, file=file)
+            if m == dies_once_at and log.read_text().split().count(str(m)) == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if m == refuses:
+                raise UnsupportedError("no kernel takes it")
+            time.sleep(takes_s)
+            return Record(key, config, float(m), 9.0)
+
+        yield tune_one
+
+    return start
+
+
+def test_gpus_are_numbers_ranges_or_all(monkeypatch):
+    monkeypatch.setattr("tilewright.kernels.runtime.driver.device_count", lambda: 3)
+    assert parse_gpus("all") == [0, 1, 2]
+    assert parse_gpus("6, 0-2,1") == [6, 0, 1, 2]
+
+
+@pytest.mark.parametrize("text", ["", "a", "-1", "3-1", "0,,1", "0-999999999"])
+def test_other_gpus_are_refused(text):
+    with pytest.raises(ArgumentError, match="Expected --gpus"):
+        parse_gpus(text)
+
+
+def test_a_killed_worker_is_replaced_and_its_problem_taken_up_at_once(tmp_path):
+    log = tmp_path / "log"
+    fleet = Fleet(tmp_path / "journal.log", [0, 1], stand_in(log, dies_once_at=2, refuses=4), lease_s=3600)
+    outcomes = {outcome.key.problem.m: outcome for outcome in fleet.tune(KEYS)}
+    assert {m: each.record.time_us for m, each in outcomes.items() if each.record} == {1: 1, 2: 2, 3: 3, 5: 5, 6: 6}
+    assert outcomes[4].reason == "no kernel takes it"
+    assert sorted(log.read_text().split()) == list("1223456")
+
+
+def test_past_the_budget_the_problem_in_hand_is_finished_and_no_other_begun(tmp_path, monkeypatch):
+    log, clock = tmp_path / "log", time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 1000 * log.exists())
+    fleet = Fleet(tmp_path / "journal.log", [0], stand_in(log, takes_s=1.5))
+    assert [outcome.key for outcome in fleet.tune(KEYS, budget_s=600)] == KEYS[:1]
+    assert log.read_text().split() == ["1"]
+
+
+def test_a_worker_that_cannot_start_ends_the_command_with_its_error(tmp_path):
+    def start(gpu, storage):
+        raise SetupError(f"no GPU {gpu}")
+
+    with pytest.raises(SetupError, match="no GPU 7"):
+        list(Fleet(tmp_path / "journal.log", [7], start).tune(KEYS))
+
+
+STALLING_HOST = """
+import os, sys, time
+from pathlib import Path
+from tilewright.kernels.problem import Problem
+from tilewright.results.record import Key
+from tilewright.tuner.fleet import Fleet
+
+def start(gpu, storage):
+    print(os.getpid(), flush=True)
+    time.sleep(60)
+
+list(Fleet(Path(sys.argv[1]), [0], start).tune([Key("card", Problem.of(8, 8, 8))]))
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_workers_do_not_outlive_their_command(tmp_path, ending):
+    command = [sys.executable, "-c", STALLING_HOST, tmp_path / "journal.log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as host:
+        status = Path(f"/proc/{int(host.stdout.readline())}/cmdline")
+        host.send_signal(ending)
+    deadline = time.monotonic() + 10
+    while status.exists() and status.read_bytes():  # a zombie's is empty
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
