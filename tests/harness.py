@@ -67,11 +67,16 @@ class Guarded:
 
 
 class Case:
-    """Operands for a problem. `strides` replaces those of some slots, and `ends` are the groups' cumulative ends."""
+    """Operands for a problem. `strides` replaces those of some slots, and `ends` are the groups' cumulative ends.
 
-    def __init__(self, problem, card, strides=None, ends=None, seed=0):
-        self.problem, self.card = problem, card
+    `in_place` names an input of the epilogue that is the very memory of the output.
+    """
+
+    def __init__(self, problem, card, strides=None, ends=None, in_place=None, seed=0):
+        self.problem, self.card, self._in_place = problem, card, in_place
         self.placement = {**typical_placement(problem), **(strides or {})}
+        if in_place:
+            self.placement[in_place] = self.placement["out"]
         self._device = "cpu" if isinstance(card, EmulatedDevice) else "cuda"
         self._generator = torch.Generator().manual_seed(seed)
         self._ends = ends or self._draw_ends(random.Random(seed))
@@ -100,6 +105,8 @@ class Case:
         workspace.tensor.copy_(garbage)
         for slot in self._out_slots:
             self._guarded[slot].memory.fill_(POISON)
+        if self._in_place:
+            self._guarded["out"].tensor.copy_(self._guarded[self._in_place].tensor)
         inputs = {slot: held.memory.clone() for slot, held in self._guarded.items() if slot not in self._out_slots}
 
         self._launch(executable, workspace)
@@ -112,8 +119,8 @@ class Case:
         return outputs
 
     def _launch(self, executable, workspace):
-        slots = operands(self.problem)
-        values = [self._guarded[slot].address if operand else self.values[slot] for slot, operand in slots.items()]
+        slots = ["out" if slot == self._in_place else slot for slot in operands(self.problem)]
+        values = [self._guarded[slot].address if slot in self._guarded else self.values[slot] for slot in slots]
         values += [workspace.address] * (executable.workspace_bytes > 0)
         if self._device == "cuda":
             executable(torch.cuda.current_stream().cuda_stream, *values)
@@ -190,7 +197,7 @@ class Case:
         places, found = wrong.nonzero(), found.double()
         first = tuple(places[0].tolist())
         return (
-            f"is wrong in {len(places)} of {wrong.numel()} elements ({int(found[wrong].isnan().sum())} NaN or unwritten),"
+            f"is wrong in {len(places)} of {wrong.numel()} elements ({int(found[wrong].isnan().sum())} of them NaN),"
             f" within (batch, row, column) {places.amin(0).tolist()} to {places.amax(0).tolist()}."
             f" Expected {float(expected[first])} at {first}, but got {float(found[first])}."
             + "".join(f" The emulator saw that {seen}." for seen in getattr(self.card, "suspicions", [])[-1:])

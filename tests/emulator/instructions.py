@@ -74,7 +74,9 @@ _INSTRUCTIONS = {
     r"cp.async.bulk.tensor.\dd.global.shared t,a": "tma_store({0}, {1})",
     r"cp.async.bulk.prefetch.tensor.\dd.L2.global t": "tma_prefetch({0})",
     r"cp.async.bulk.prefetch.L2.global a,r": "",
-    r"cp.async.bulk.shared(_cluster)?.(?P<space>global|shared) a,a,r,a": "bulk_load({0}, Space::{space}, {1}, {2}, {3})",
+    r"cp.async.bulk.shared(_cluster)?.(?P<space>global|shared) a,a,r,a": (
+        "bulk_load({0}, Space::{space}, {1}, {2}, {3})"
+    ),
     r"cp.async.bulk.commit_group": "bulk_commit()",
     r"cp.async.bulk.wait_group(?P<read>.read)? r": "bulk_wait({0}, {read})",
     r"st.async.shared_cluster.[bufs](?P<bits>\d+) a,r,a": "st_async({0}, {bits} / 8, {{&{1}}}, {2})",

@@ -1,5 +1,7 @@
 """Where kernels run: on the GPU if there is one, and else on the emulator."""
 
+import shutil
+
 import pytest
 
 from plugins.gpu_runs import count_as_gpu_test, why_no_gpu
@@ -10,6 +12,8 @@ from tilewright.kernels.runtime import driver
 def _emulated_card():
     from emulator import EmulatedDevice
 
+    if not shutil.which("g++"):
+        pytest.skip("The emulator needs g++.")
     return EmulatedDevice()
 
 

@@ -18,7 +18,7 @@ constexpr b32 SHARED_START = 1024;  // the address of dynamic shared memory: the
 constexpr int RANK_SHIFT = 24;      // a shared address holds its CTA's rank in the cluster
 constexpr b8 POISON = 0xFF;         // a NaN in every floating-point type
 constexpr size_t PARAMETER_BYTES = 4096;
-constexpr size_t STACK_BYTES = 128 * 1024 + 320, STACK_COUNT = 1 << 15;  // staggered, to spread over the host's cache
+constexpr size_t STACK_BYTES = 128 * 1024 + 320, STACK_COUNT = 1 << 17;  // staggered, to spread over the host's cache
 constexpr size_t SHARED_SLOT_BYTES = 512 * 1024, SHARED_SLOT_COUNT = 1024;
 
 struct Launch {
@@ -80,6 +80,7 @@ struct Thread {
   void* contribution;
   b32 failed_wait = 0, cluster_phase = 0;
   b64 fenced_at = 0;
+  bool waited_for_earlier_grids = false;
   Groups<Chunk> copies;
   Groups<Chunks> stores;
   Groups<Accumulation> accumulations;
@@ -106,7 +107,6 @@ struct Write { Thread* thread; b64 time; };
 
 struct Cta {
   b32 index, rank, live_threads, live_warps, free_registers = 0;
-  bool waited_for_earlier_grids = false;
   std::shared_ptr<Cluster> cluster;
   b8* shared;                 // null once it has exited
   std::vector<Write> writes;  // the last ordinary store to each 16 bytes

@@ -53,7 +53,7 @@ b8* shared_bytes(Cta& cta, b32 address, b32 bytes, b32 alignment) {
 }
 
 b8* global_bytes(b64 address, b32 bytes, b32 alignment) {
-  if (kernel.capability >= 90 && !self->cta->waited_for_earlier_grids)
+  if (kernel.capability >= 90 && !self->waited_for_earlier_grids)
     fail("global memory was accessed before griddepcontrol.wait");
   if (address & (alignment - 1)) fail("the global address %#llx is misaligned: it must be a multiple of %u", address, alignment);
   bool allocated = !kernel.allocation_count;
@@ -113,7 +113,7 @@ bool is_fenced(const b8* from) {
   return !write.thread || write.thread->fenced_at > write.time || self->fenced_at > write.time;
 }
 
-void wait_for_earlier_grids() { self->cta->waited_for_earlier_grids = true; }
+void wait_for_earlier_grids() { self->waited_for_earlier_grids = true; }
 
 #define HOOK(size, ...)                                                                                 \
   extern "C" void __asan_load##size##_noabort(b64 at, size_t n) { check_access(at, __VA_ARGS__, false); } \

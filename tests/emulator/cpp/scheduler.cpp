@@ -20,7 +20,7 @@ std::vector<std::unique_ptr<Fiber>> fibers;
 std::vector<Fiber*> idle_fibers;
 std::vector<b8*> idle_shared;
 std::vector<std::unique_ptr<Cta>> ctas;
-std::vector<Warp*> ready_warps;
+std::vector<Warp*> ready_warps, stalled_warps;  // a stalled one runs only when no other can
 std::vector<std::function<void()>> pending;
 Waiters pollers;
 b32 running_ctas, fruitless_polls;
@@ -105,6 +105,8 @@ void start_cta(const std::shared_ptr<Cluster>& cluster) {
     warp.live |= 1u << index % 32;
     make_ready(thread);
   }
+  if (!random_below(4))  // it starts long after its peers
+    for (b32 warp = 0; warp < cta.live_warps; ++warp) stalled_warps.push_back(ready_warps.back()), ready_warps.pop_back();
   cluster->ctas.push_back(&cta), cluster->barrier.expected += kernel.threads;
   ++running_ctas;
 }
@@ -126,10 +128,13 @@ void start_cta(const std::shared_ptr<Cluster>& cluster) {
 void run_grid() {
   // How often asynchronous work gets a turn while threads could run: in some launches, next to never.
   const b32 work_period = std::array{2, 32, 1 << 30}[random_below(3)];
+  const b32 stall_period = std::array{4, 16, 256}[random_below(3)];
   while (ctas.size() < kernel.grid || running_ctas || !pending.empty()) {
     if (ctas.size() < kernel.grid && running_ctas + kernel.cluster <= kernel.resident) {
       const auto cluster = std::make_shared<Cluster>();
       while (cluster->ctas.size() < kernel.cluster) start_cta(cluster);
+    } else if (ready_warps.empty() && !stalled_warps.empty() && (pending.empty() || !random_below(8))) {
+      ready_warps.push_back(take_any(stalled_warps));
     } else if (!pending.empty() && (ready_warps.empty() || !random_below(work_period))) {
       take_any(pending)();
       fruitless_polls = 0;
@@ -138,6 +143,8 @@ void run_grid() {
       wake(pollers);
     } else if (Warp* warp = take_any(ready_warps); random_below(warp->slowness)) {
       ready_warps.push_back(warp);
+    } else if (!random_below(stall_period)) {
+      stalled_warps.push_back(warp);
     } else {
       const b32 lanes = std::exchange(warp->ready, 0), flip = random_below(32);
       for (b32 step = 0; step < 32; ++step)
@@ -160,7 +167,8 @@ void reset(const Launch& description) {
   if (!stacks) stacks = reserve(STACK_BYTES * STACK_COUNT), shared_slots = reserve(SHARED_SLOT_BYTES * SHARED_SLOT_COUNT);
   kernel = description, random_state = description.seed, self = nullptr, running_ctas = fruitless_polls = 0;
   failure.clear(), first_suspicion.clear();
-  ctas.clear(), ready_warps.clear(), pending.clear(), pollers.clear(), idle_fibers.clear(), idle_shared.clear();
+  ctas.clear(), ready_warps.clear(), stalled_warps.clear(), pending.clear(), pollers.clear();
+  idle_fibers.clear(), idle_shared.clear();
   for (size_t index = fibers.size(); index--;) idle_fibers.push_back(fibers[index].get());
   // Each CTA's memory lies well inside its slot, so that a miss on either side is seen as one.
   for (size_t slot = SHARED_SLOT_COUNT; slot--;) idle_shared.push_back(shared_slots + slot * SHARED_SLOT_BYTES + 65536);
