@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import os
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -38,9 +39,8 @@ def installed_versions(**others: str) -> dict[str, str]:
     return {name: found.version for name in ("tilewright", "torch") for found in distributions(name=name)} | others
 
 
-def check_times(value: Any, *names: str) -> None:
-    for name in names:
-        time_us = getattr(value, name)
+def check_times(value: Any, /, *names: str, **others_us: float) -> None:
+    for name, time_us in ({name: getattr(value, name) for name in names} | others_us).items():
         if time_us is not None and not 0 < time_us < math.inf:
             raise ArgumentError(f"Expected {name} to be a positive number, but got {time_us!r}.")
 
@@ -59,6 +59,8 @@ def check_noise(noise: float) -> None:
 def check_format(data: dict[str, Any], known: int, path: Path) -> None:
     """Takes the version out of `data`."""
     found = data.pop("format")
+    if type(found) is not int:
+        raise TypeError(f"its format is {found!r}, not a whole number")
     if found > known:
         raise NewerFormatError(
             f"{path} is in format {found}, but this release reads up to format {known}. "
@@ -93,15 +95,27 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         raise StoreError(f"Cannot {action} {path}: {error.strerror or error}.") from error
 
 
+def is_file(path: Path) -> bool:
+    """False if there is nothing. A pipe can be read only once, and a device must not be replaced: both are refused."""
+    with reporting("read", path):
+        if path.exists() and not path.is_file():
+            raise StoreError(f"Expected a plain file, but {path} is a folder, a pipe or a device.")
+        return path.exists()
+
+
 def publish(path: Path, content: bytes) -> None:
     """Writes by rename, so that a reader or a crash sees the old file or the new one."""
+    replaces = is_file(path)
     target = path.resolve()  # a link keeps pointing at the file
     draft = target.with_name(f".{uuid4().hex}.draft")
     with reporting("write", path):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(content)
-            if target.exists():
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if replaces:
                 draft.chmod(target.stat().st_mode)
             draft.replace(target)
         finally:
@@ -123,7 +137,7 @@ class Document:
         raise NotImplementedError
 
     def write(self, path: Path) -> Path:
-        if path.exists():
+        if is_file(path):
             self._refuse_newer(path)
         data = json.loads(to_text({"kind": self.KIND, "format": self.FORMAT, **fields_of(self)}))
         if path.suffix == ".gz":
@@ -138,8 +152,14 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        data = read_json(path)
+        return cls.parse(read_json(path), path)
+
+    @classmethod
+    def parse(cls, data: Any, path: Path) -> Self:
+        """From the JSON that `path` held."""
         try:
+            if not isinstance(data, dict):
+                raise TypeError("it is not an object")
             if (kind := data.pop("kind")) != cls.KIND:
                 raise ValueError(f"it is a {kind}")
             check_format(data, cls.FORMAT, path)

@@ -63,6 +63,12 @@ def read_problem(data: dict[str, Any]) -> Problem:
     return problem
 
 
+def read_gpu(data: dict[str, Any]) -> Gpu:
+    gpu = Gpu(**data)
+    check_types(gpu, name=str, capability=int, sm_count=int, smem_per_sm_bytes=int)
+    return gpu
+
+
 @dataclass(frozen=True)
 class ForeignConfig(Config):
     """A config of another release, which this one cannot run but writes back as it came."""

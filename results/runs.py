@@ -12,7 +12,7 @@ from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
 from tilewright.results.files import Document, check_noise, check_times, check_types, fields_of, now
-from tilewright.results.record import read_config, read_problem
+from tilewright.results.record import read_config, read_gpu, read_problem
 
 _ERRORS = ("error", "torch_error")
 
@@ -39,8 +39,8 @@ class Measurement:
     def __post_init__(self) -> None:
         if (self.time_us is None) == (self.unsupported is None):
             raise ArgumentError(f"Expected either a time for {self.problem} or the reason why it is unsupported.")
-        check_types(self, group=str, count=int, origin=str, others_us=dict)
-        check_times(self, "time_us", "no_pdl_us", "torch_us", "cublaslt_us")
+        check_types(self, group=str, count=int, origin=str, others_us=dict, unsupported=str | None)
+        check_times(self, "time_us", "no_pdl_us", "torch_us", "cublaslt_us", **self.others_us)
         check_noise(self.noise)
 
     @property
@@ -149,4 +149,4 @@ class Run(Document):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         measurements = tuple(map(Measurement.from_json, data["measurements"]))
-        return cls(**data | {"gpu": Gpu(**data["gpu"]), "measurements": measurements})
+        return cls(**data | {"gpu": read_gpu(data["gpu"]), "measurements": measurements})

@@ -8,8 +8,8 @@ from typing import Any, Self
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.files import Document, check_noise, check_times, fields_of, now
-from tilewright.results.record import ForeignConfig, Key, read_config
+from tilewright.results.files import Document, check_noise, check_times, check_types, fields_of, now
+from tilewright.results.record import ForeignConfig, Key, read_config, read_gpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,7 @@ class Trial:
     def __post_init__(self) -> None:
         if (self.time_us is None) == (self.failure is None):
             raise ArgumentError(f"Expected either a time or a failure, but got {self.time_us} and {self.failure!r}.")
+        check_types(self, failure=str | None)
         check_times(self, "time_us")
         if self.predicted_us is not None and not 0 < self.predicted_us < math.inf:
             object.__setattr__(self, "predicted_us", None)  # a model's way of having no opinion
@@ -74,7 +75,7 @@ class Sweep(Document):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         trials = {name: _read_trials(data[name]) for name in ("trials", "raced")}
-        return cls(**data | trials | {"key": Key.from_json(data["key"]), "gpu": Gpu(**data["gpu"])})
+        return cls(**data | trials | {"key": Key.from_json(data["key"]), "gpu": read_gpu(data["gpu"])})
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Trace(Document):
     measured_at: str = field(default_factory=now)
 
     def __post_init__(self) -> None:
+        check_types(self, sampler=str, space_size=int, duration_s=int | float, replayed=bool, measured_at=str)
         check_times(self, "torch_us")
 
     def best_so_far_us(self) -> list[float | None]:

@@ -21,6 +21,7 @@ from tilewright.results.files import (
     StoreWarning,
     check_format,
     describe,
+    is_file,
     publish,
     reporting,
 )
@@ -29,8 +30,9 @@ from tilewright.results.record import FORMAT, Key, Record
 if TYPE_CHECKING:
     import pandas as pd
 
-# A line as `Record.to_line` writes it. The groups are M, the rest of the key, and that key's N and K.
-_OWN_LINE = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),(("n":\d+,"k":\d+),.*\}),"config":.*\}$' % FORMAT)
+# How a line from `Record.to_line` starts. The groups are M, and N with K.
+_OWN_START = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),("n":\d+,"k":\d+),' % FORMAT)
+_END_OF_KEY = b'},"config":'
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,17 +104,20 @@ class Store:
 
     def replace(self, record: Record) -> None:
         """Adds a record in place of its key's older ones, which a slower new measurement would not displace."""
-
-        def is_older(other: Record | None) -> bool:
-            return other is not None and (other.key, other.replayed) == (record.key, record.replayed)
-
-        text = record.to_line().encode()
-        self.rewrite(lambda lines: [*(line.text for line in lines if not is_older(line.record)), text])
+        with self._locked():
+            texts = dict(self._texts())
+            for line in _Index(self.path, texts.items()).ladder(record.key).lines(record.key.problem.m):
+                if line.record and line.record.replayed == record.replayed:
+                    del texts[line.number]
+            self._publish([*texts.values(), record.to_line().encode()])
 
     def rewrite(self, edit: Callable[[list[Line]], Iterable[bytes]]) -> None:
         """Replaces the file's lines all at once, with other writers held off."""
         with self._locked():
-            publish(self.path, b"".join(text + b"\n" for text in edit(self.lines())))
+            self._publish(edit(self.lines()))
+
+    def _publish(self, texts: Iterable[bytes]) -> None:
+        publish(self.path, b"".join(text + b"\n" for text in texts))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -135,7 +140,7 @@ class Store:
 
     def _texts(self) -> Iterator[tuple[int, bytes]]:
         with reporting("read", self.path):
-            if self.path.exists():
+            if is_file(self.path):
                 with self.path.open("rb") as file:
                     yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip()))
 
@@ -203,11 +208,14 @@ class _Ladder:
         self.ms = sorted(self._lines)
         self._best: dict[tuple[int, Gpu, bool], Record | None] = {}
 
+    def lines(self, m: int) -> list[Line]:
+        return [_parse(self._path, *line) for line in self._lines.get(m, ())]
+
     def best(self, m: int, gpu: Gpu, replayed: bool) -> Record | None:
         if m not in self._lines:
             return None
         if (m, gpu, replayed) not in self._best:
-            records = intact(self._path, [_parse(self._path, *line) for line in self._lines[m]])
+            records = intact(self._path, self.lines(m))
             usable = (record for record in records if record.replayed == replayed and not record.why_unusable(gpu))
             self._best[m, gpu, replayed] = min(usable, key=Record.preference, default=None)
         return self._best[m, gpu, replayed]
@@ -230,10 +238,12 @@ class _Index:
                 self._file(line.number, line.record.to_line().encode())
 
     def _file(self, number: int, text: bytes) -> bool:
-        if match := _OWN_LINE.match(text):
-            m, key, weight = match.groups()
-            self._unparsed[weight].setdefault(key, []).append((int(m), number, text))
-        return bool(match)
+        start, end = _OWN_START.match(text), text.find(_END_OF_KEY)
+        if not start or end < 0 or not text.endswith(b"}"):
+            return False
+        m, weight = start.groups()
+        self._unparsed[weight].setdefault(text[start.end() : end], []).append((int(m), number, text))
+        return True
 
     def ladder(self, key: Key) -> _Ladder:
         weight = b'"n":%d,"k":%d' % (key.problem.n, key.problem.k)

@@ -1,15 +1,14 @@
 """The page: its figures are worked out here, and the scripts in `assets/` draw them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
 from tilewright.results.comparison import Change, compare
 from tilewright.results.dashboard.knobs import importance
@@ -18,6 +17,8 @@ from tilewright.results.dashboard.sources import Sources
 from tilewright.results.files import fields_of
 from tilewright.results.runs import Measurement, Run, mean_ratio
 from tilewright.results.searches import Trace
+
+MAX_BASELINES = 5  # comparing every pair of runs would make the page grow with their square
 
 View = dict[str, Any]
 
@@ -85,15 +86,16 @@ def _row(row: Measurement, gpu: Gpu) -> View:
 
 
 def _baselines(run: Run, runs: Sequence[Run]) -> list[View]:
-    """Its comparison with each run that shares a problem, starting with the one before it."""
+    """Its comparisons with runs that share a problem: those of its label first, starting with the one before it."""
     place = next(index for index, other in enumerate(runs) if other is run)
-    baselines = []
-    for index in [*range(place + 1, len(runs)), *reversed(range(place))]:
-        with suppress(ArgumentError):
-            comparison = compare(runs[index], run)
-            problems, groups = list(map(_change, comparison.problems)), list(map(_change, comparison.groups))
-            baselines.append({"run": index, "problems": problems, "groups": groups})
-    return baselines
+    problems = {row.problem for row in run.measurements}
+    others = sorted([*range(place + 1, len(runs)), *reversed(range(place))], key=lambda i: runs[i].label != run.label)
+    related = (index for index in others if any(row.problem in problems for row in runs[index].measurements))
+    comparisons = {index: compare(runs[index], run) for index in islice(related, MAX_BASELINES)}
+    return [
+        {"run": index, "problems": list(map(_change, found.problems)), "groups": list(map(_change, found.groups))}
+        for index, found in comparisons.items()
+    ]
 
 
 def _change(change: Change) -> View:

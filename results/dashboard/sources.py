@@ -8,12 +8,13 @@ from typing import Any
 
 from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.files import MALFORMED, describe, read_json
+from tilewright.results.files import MALFORMED, describe, read_json, reporting
 from tilewright.results.home import Home
+from tilewright.results.record import read_gpu
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Trace
 
-MAX_RUNS = 20  # of a home; each pair of them is compared
+MAX_RUNS = 20  # the latest of a home
 MAX_TRACES = 300
 
 
@@ -42,18 +43,15 @@ def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sourc
     """The runs in `paths`, the last of them first; else those of `homes`; else the shipped ones. Traces likewise."""
     runs: list[Run] = []
     host_timings: list[HostTiming] = []
-    for path in [file for given in paths for file in _files(given)]:
-        data = read_json(path)
-        if isinstance(data, dict) and "benchmarks" in data:
-            more_runs, more_timings = _from_pytest_benchmark(data, path)
-            runs, host_timings = more_runs + runs, host_timings + more_timings
-        else:
-            runs.insert(0, Run.read(path))
-    runs = runs or _latest([run for home in homes for run in Run.read_all(home.runs)], MAX_RUNS)
-    traces = _latest([trace for home in homes for trace in Trace.read_all(home.traces)], MAX_TRACES)
+    named_homes = [Home.at(path) for path in paths if _is_home(path)]
+    for given in paths:
+        more_runs, more_timings = (_runs([Home.at(given)]), []) if _is_home(given) else _read(given)
+        runs, host_timings = more_runs + runs, host_timings + more_timings
+    runs = runs or _runs(named_homes or homes)
+    traces = _traces(named_homes or homes)
     sources = Sources(
-        runs or sorted(_latest(Run.read_all(shipped.runs), MAX_RUNS), key=lambda run: -len(run.measurements)),
-        traces or _latest(Trace.read_all(shipped.traces), MAX_TRACES),
+        runs or sorted(_runs([shipped]), key=lambda run: -len(run.measurements)),
+        traces or _traces([shipped]),
         host_timings,
         shipped_runs=not runs,
         shipped_traces=not traces,
@@ -63,15 +61,37 @@ def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sourc
     return sources
 
 
-def _files(path: Path) -> list[Path]:
-    files = sorted(path.rglob("*.json")) if path.is_dir() else [path]
-    if not files:
-        raise StoreError(f"Expected runs or pytest-benchmark's files in {path}, but it holds no JSON.")
-    return files
+def _is_home(path: Path) -> bool:
+    home = Home.at(path)
+    with reporting("read", path):
+        return home.runs.is_dir() or home.traces.is_dir()
+
+
+def _runs(homes: Sequence[Home]) -> list[Run]:
+    return _latest([run for home in homes for run in Run.read_all(home.runs)], MAX_RUNS)
+
+
+def _traces(homes: Sequence[Home]) -> list[Trace]:
+    return _latest([trace for home in homes for trace in Trace.read_all(home.traces)], MAX_TRACES)
 
 
 def _latest(documents: list[Any], count: int) -> list[Any]:
     return sorted(documents, key=lambda document: document.measured_at)[::-1][:count]
+
+
+def _read(given: Path) -> tuple[list[Run], list[HostTiming]]:
+    """A file, or a folder's files with the last by name first."""
+    runs: list[Run] = []
+    host_timings: list[HostTiming] = []
+    files = sorted(given.rglob("*.json")) if given.is_dir() else [given]
+    if not files:
+        raise StoreError(f"Expected runs or pytest-benchmark's files in {given}, but it holds no JSON.")
+    for path in files:
+        data = read_json(path)
+        is_pytests = isinstance(data, dict) and "benchmarks" in data
+        more_runs, more_timings = _from_pytest_benchmark(data, path) if is_pytests else ([Run.parse(data, path)], [])
+        runs, host_timings = more_runs + runs, host_timings + more_timings
+    return runs, host_timings
 
 
 def _from_pytest_benchmark(data: dict[str, Any], path: Path) -> tuple[list[Run], list[HostTiming]]:
@@ -80,7 +100,7 @@ def _from_pytest_benchmark(data: dict[str, Any], path: Path) -> tuple[list[Run],
     try:
         for benchmark in data["benchmarks"]:
             if ours := benchmark.get("extra_info", {}).get("tilewright"):
-                by_card[Gpu(**ours["gpu"])].append(Measurement.from_json(ours["measurement"]))
+                by_card[read_gpu(ours["gpu"])].append(Measurement.from_json(ours["measurement"]))
             else:
                 stats = benchmark["stats"]
                 median_us, min_us, iqr_us = (float(stats[name]) * 1e6 for name in ("median", "min", "iqr"))

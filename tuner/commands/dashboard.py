@@ -16,7 +16,7 @@ from tilewright.tuner.tables import remark
 def dashboard(
     runs: Annotated[
         list[Path] | None,
-        typer.Argument(help="Runs, pytest-benchmark's JSON, or folders of them, oldest first. By default, your runs."),
+        typer.Argument(help="Runs, pytest-benchmark's JSON, folders of them or homes, oldest first."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("dashboard.html"),
     shipped: Annotated[bool, typer.Option("--shipped", help="Show the package's own measurements.")] = False,

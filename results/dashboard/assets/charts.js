@@ -7,7 +7,6 @@ const theme = (name) => getComputedStyle(document.documentElement).getPropertyVa
 // plotly reads tags and entities in its labels.
 const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const hover = (rows, lines) => ({ hoverinfo: "text", hovertext: rows.map((row, index) => lines(row, index).filter(Boolean).map(inert).join("<br>")) });
-const pluck = (rows, field) => rows.map((row) => row[field]);
 const level = (y, yref = "y", dash = "solid") =>
   ({ type: "line", xref: "paper", x0: 0, x1: 1, yref, y0: y, y1: y, line: { color: theme("torch"), width: 1, dash } });
 
@@ -18,8 +17,8 @@ function axis(title, more = {}) {
 // Ticks are written in full: plotly's own log axes label 200 as "2".
 function logAxis(title, values, more = {}) {
   const [low, high] = [0, 1].map((share) => Math.log10(quantile(values.filter((value) => value > 0), share)));
-  const span = high - low, steps = span > 2.5 ? [1] : span > 0.9 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
-  if (!(span > 0.4)) return axis(title, more);
+  const decades = high - low, steps = decades > 2.5 ? [1] : decades > 0.9 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
+  if (!(decades > 0.4)) return axis(title, more);
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power++) tickvals.push(...steps.map((step) => step * 10 ** power));
   return axis(title, { type: "log", tickvals, ticktext: tickvals.map((value) => value.toLocaleString("en")), ...more });
@@ -163,10 +162,11 @@ function drawChanges(changes) {
   ], {
     xaxis: axis("problems by group; the band is the noise", {
       showgrid: false,
+      range: [-0.5, timed.length - 0.5],
       tickvals: groups.map(([, members]) => timed.indexOf(members[0]) + (members.length - 1) / 2),
       ticktext: groups.map(([group]) => inert(groupName(group).slice(0, 20))),
     }),
-    yaxis: axis("change in our time", { tickformat: "+.1~%" }),
+    yaxis: axis("change in our time", { tickformat: ".1~%" }),
     shapes: [level(0), ...groups.slice(1).map(([, members]) => {
       const x = timed.indexOf(members[0]) - 0.5;
       return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: theme("line"), width: 1 } };

@@ -19,6 +19,7 @@ const signed = blankOr((value) => (value < 0 ? "−" : "+") + percent(Math.abs(v
 const duration = (us) => (us < 1e3 ? `${micros(us)} µs` : us < 1e6 ? `${micros(us / 1e3)} ms` : `${micros(us / 1e6)} s`);
 const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 const shape = (text) => text.replace(/^\d+(x\d+)+/, (sizes) => sizes.replaceAll("x", "×"));
+const pluck = (rows, field) => rows.map((row) => row[field]);
 const groupName = (group) => group || "ungrouped";
 const moment = (iso) => iso.slice(0, 16).replace("T", " ");
 

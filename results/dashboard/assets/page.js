@@ -22,7 +22,7 @@ function showRun(run) {
   section("weights", weights.length, () => showWeights(weights.sort((a, b) => b[1].length - a[1].length), WEIGHTS_SHOWN));
   section("problems", run.rows.length, () => showProblems(run));
   section("comparison", run.baselines.length, () =>
-    fillSelect($("baseline"), run.baselines.map((baseline) => `Since ${runName(DATA.runs[baseline.run])}`), (index) => showComparison(run, run.baselines[index])));
+    fillSelect($("baseline"), run.baselines.map((baseline) => `Against ${runName(DATA.runs[baseline.run])}`), (index) => showComparison(run, run.baselines[index])));
   const versions = Object.entries(run.versions).map((pair) => pair.join(" "));
   $("method").replaceChildren(element("p", {}, run.method), element("p", {}, [run.gpu, run.measured_at, ...versions].join(" · ")));
 }
@@ -113,7 +113,7 @@ function showSearches(searches) {
   const needed = searches.map(({ best_us }) => 1 + best_us.findIndex((best) => best && best <= 1.01 * best_us.at(-1)));
   const replays = searches.filter((search) => search.replayed).length;
   $("searches-note").textContent = [
-    `In the median of ${counted(searches.length, "search", "searches")}, trial ${whole(quantile(needed, 0.5))} came within 1% of the search's final best.`,
+    `Coming within 1% of a search's final best took ${counted(Math.ceil(quantile(needed, 0.5)), "trial")}, in the median of ${counted(searches.length, "search", "searches")}.`,
     DATA.shipped_traces ? "These were shipped with the package." : "",
     replays ? `${replays === searches.length ? "All" : replays} of them replayed recorded sweeps, and measured nothing on this machine.` : "",
   ].join(" ");
@@ -133,6 +133,25 @@ function showSearches(searches) {
   });
 }
 
+function showRuns(runs) {
+  function choose(index) {
+    $("run").selectedIndex = index;
+    showRun(runs[index]);
+    scrollTo(0, 0);
+  }
+  const link = (label, { index }) => element("button", { className: "link", onclick: () => choose(index) }, label);
+  sortableTable($("runs-table"), [
+    { title: "Run", field: "label", className: "", show: link },
+    { title: "Card", field: "gpu", className: "minor" },
+    { title: "Measured, UTC", field: "measured_at", className: "minor", show: moment },
+    { title: "Problems", field: "problems", show: whole },
+    { title: "Over torch", field: "over_torch", show: toned },
+    { title: "Over cuBLASLt", field: "over_cublaslt", show: toned },
+    { title: "Worst over torch", field: "worst_over_torch", show: toned },
+    { title: "Losses to torch", field: "losses", show: whole },
+  ], runs.map((run, index) => ({ ...run, ...run.overall, index })));
+}
+
 function showHost(timings) {
   sortableTable($("host-table"), [
     { title: "Benchmark", field: "name", className: "" },
@@ -147,6 +166,7 @@ function showHost(timings) {
 function showPage() {
   $("run").hidden = !DATA.runs.length;
   if (DATA.runs.length) fillSelect($("run"), DATA.runs.map(runName), (index) => showRun(DATA.runs[index]));
+  section("runs", DATA.runs.length > 1, () => showRuns(DATA.runs));
   section("searches", DATA.searches.length, () => showSearches(DATA.searches));
   section("host", DATA.host.length, () => showHost(DATA.host));
 }
