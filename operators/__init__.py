@@ -1,5 +1,58 @@
 """Matrix multiplication for PyTorch, on generated and tuned kernels: `import tilewright.operators as ops`."""
 
+from tilewright.kernels.config import Config
+from tilewright.kernels.epilogue import math
+from tilewright.kernels.epilogue.function import epilogue
+from tilewright.kernels.epilogue.trace import Activation
+from tilewright.kernels.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CompileError,
+    ConfigError,
+    DeviceError,
+    DriverError,
+    EpilogueTypeError,
+    EpilogueValueError,
+    NotCompiledError,
+    SetupError,
+    ShapeError,
+    StoreError,
+    TilewrightError,
+    UnsupportedError,
+)
+from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear
+from tilewright.operators.counting import stats
+from tilewright.operators.inspection import explain, get_operators
+from tilewright.operators.patching import patch
 from tilewright.operators.settings import GlobalOptions, options
 
-__all__ = ["GlobalOptions", "options"]
+__all__ = [
+    "Activation",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "CompileError",
+    "Config",
+    "ConfigError",
+    "DeviceError",
+    "DriverError",
+    "EpilogueTypeError",
+    "EpilogueValueError",
+    "GlobalOptions",
+    "NotCompiledError",
+    "SetupError",
+    "ShapeError",
+    "StoreError",
+    "TilewrightError",
+    "UnsupportedError",
+    "epilogue",
+    "explain",
+    "gated_linear",
+    "gemm",
+    "get_operators",
+    "grouped_gemm",
+    "linear",
+    "math",
+    "options",
+    "patch",
+    "stats",
+]

@@ -1,0 +1,162 @@
+"""The products that users call."""
+
+from numbers import Number, Real
+from typing import Any
+
+import torch
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.epilogue.function import Epilogue
+from tilewright.kernels.epilogue.trace import Activation
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
+from tilewright.kernels.operands import OUT_SLOTS
+from tilewright.kernels.posing.terms import compose
+from tilewright.operators.form import BIASED, LINEAR, PLAIN, Form
+from tilewright.operators.routing import as_tensor, multiply
+
+Array = Any  # a tensor, or anything with DLPack
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Array | None = None,
+    activation: Activation | str | None = None,
+    epilogue: Epilogue | None = None,
+    scale_a: Array | None = None,
+    scale_b: Array | None = None,
+    fast_accum: bool = False,
+    out: Array | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: Config | None = None,
+) -> Any:
+    """`epilogue(activation(alpha * (a @ b) + beta * c + bias))` in one kernel, with the shapes of `torch.matmul`.
+
+    `scale_a` and `scale_b` multiply the product: per tensor, per row and column, or per block, told apart by shape.
+    `c` may be `out`. It returns a tensor, or a tuple if the epilogue returns one.
+    """
+    if (
+        c is None and bias is None and activation is None and epilogue is None and scale_a is None and scale_b is None
+        and out is None and out_dtype is None and config is None and type(alpha) is float and alpha == 1.0
+        and not fast_accum
+    ):  # fmt: skip
+        return multiply(PLAIN, a, b)
+    return multiply_any(
+        a, b, c, alpha=alpha, beta=beta, bias=bias, activation=activation, epilogue=epilogue,
+        scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, out=out, out_dtype=out_dtype, config=config,
+    )  # fmt: skip
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None, *, activation: Activation | str | None = None) -> Any:
+    """`activation(x @ weight.T + bias)`, with the shapes of `torch.nn.functional.linear`."""
+    if activation is None and bias is None:
+        return multiply(LINEAR, x, weight)
+    if activation is None and isinstance(bias, torch.Tensor):
+        return multiply(BIASED, x, weight, bias)
+    return multiply_any(x, weight, bias=bias, activation=activation, transposed=True)
+
+
+def gated_linear(x: Array, weight: Array, *, activation: Activation | str | None = "silu") -> Any:
+    """`activation(x @ gate.T) * (x @ up.T)` in one kernel. `weight` is the pair (gate, up), or the two stacked."""
+    weights = weight if isinstance(weight, tuple | list) else (weight,)
+    if isinstance(weight, tuple | list) and len(weights) != 2:
+        raise ArgumentError(f"Expected a stacked weight or the pair (gate, up), but got {len(weights)} weights.")
+    matrices = [_transposed(as_tensor(each, "weight")) for each in weights]
+    b_up = matrices[1] if len(matrices) == 2 else None
+    return multiply_any(x, matrices[0], activation=activation, gated=True, b_up=b_up)
+
+
+def grouped_gemm(a: Array, b: Array, offsets: Array | None, **like_gemm: Any) -> Any:
+    """Groups whose cumulative ends are the int32 `offsets`, which stay on the device, as in `torch._grouped_mm`.
+
+    The offsets cut the rows of a [M, K] for b [G, K, N]; the sum of a [M, K] and b [K, N], giving [G, M, N]; or the
+    columns of b [K, N] for a [G, M, K]. What lies past the last offset is neither read nor written.
+    """
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    if offsets is None and not a.dim() == b.dim() == 3:
+        raise ArgumentError(f"Expected offsets for operands of {a.dim()} and {b.dim()} dimensions, but got None.")
+    if offsets is None or a.dim() != 3 or b.dim() != 2:
+        return multiply_any(a, b, offsets=offsets, **like_gemm)
+    if unknown := [name for name in like_gemm if name not in ("alpha", "activation", "fast_accum", "out_dtype")]:
+        raise ArgumentError(f"Expected only alpha, activation and the types with groups of columns, but got {unknown}.")
+    return multiply_any(b.mT, a.mT, offsets=offsets, **like_gemm).mT
+
+
+def multiply_any(a: Array, b: Array, c: Array | None = None, **arguments: Any) -> Any:
+    form, values, returns_tuple = describe(a, b, c, **arguments)
+    result = multiply(form, *values)
+    return (result,) if returns_tuple and not isinstance(result, tuple) else result
+
+
+def describe(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    bias: Any = None,
+    activation: Activation | str | None = None,
+    epilogue: Epilogue | None = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    fast_accum: bool = False,
+    out: Any = None,
+    out_dtype: torch.dtype | None = None,
+    config: Config | None = None,
+    offsets: Any = None,
+    gated: bool = False,
+    b_up: torch.Tensor | None = None,
+    transposed: bool = False,
+) -> tuple[Form, tuple[Any, ...], bool]:
+    """A call's form, its values, and whether it returns a tuple."""
+    _expect("activation", activation, str, "an Activation or its name")
+    _expect("epilogue", epilogue, Epilogue, "a function decorated with ops.epilogue")
+    _expect("out_dtype", out_dtype, torch.dtype, "a torch dtype")
+    _expect("config", config, Config, "a Config")
+    if epilogue is not None:
+        inputs = zip(epilogue.recipe[1], epilogue.values, strict=True)
+        if changed := {name: _value(given, name) for name, given in inputs if not isinstance(given, _READY)}:
+            epilogue = epilogue(**changed)
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    formula, operands, outputs, returns_tuple = compose(
+        a, b, None if c is None else _value(c, "c"),
+        alpha=_value(alpha, "alpha"), beta=_value(beta, "beta"), bias=None if bias is None else _value(bias, "bias"),
+        scale_a=None if scale_a is None else _value(scale_a, "scale_a"),
+        scale_b=None if scale_b is None else _value(scale_b, "scale_b"),
+        offsets=None if offsets is None else as_tensor(offsets, "offsets"),
+        activation=activation, epilogue=epilogue, gated=gated, b_up=b_up,
+    )  # fmt: skip
+    if out is not None:
+        outs = out if isinstance(out, tuple | list) else (out,)
+        if len(outs) != outputs:
+            raise ArgumentError(f"Expected a tensor in out for each of {outputs} outputs, but got {len(outs)}.")
+        operands.update({slot: as_tensor(each, slot) for slot, each in zip(OUT_SLOTS, outs, strict=False)})
+    form = Form(tuple(operands), formula, transposed, bool(fast_accum), out_dtype, config)
+    return form, tuple(operands.values()), returns_tuple
+
+
+_READY = (torch.Tensor, float, int, torch.SymFloat, torch.SymInt)
+
+
+def _value(given: Any, name: str) -> Any:
+    if isinstance(given, _READY):
+        return given
+    if isinstance(given, Number):  # NumPy's, for one
+        return float(given) if isinstance(given, Real) else given
+    return as_tensor(given, name)
+
+
+def _expect(name: str, given: Any, kind: type, expected: str) -> None:
+    if given is not None and not isinstance(given, kind):
+        raise ArgumentTypeError(f"Expected {name} to be {expected}, but got {type(given).__name__}.")
+
+
+def _transposed(weight: torch.Tensor) -> torch.Tensor:
+    if weight.dim() != 2:
+        raise ShapeError(f"Expected a weight of 2 dimensions, but got the shape {tuple(weight.shape)}.")
+    return weight.mT

@@ -1,0 +1,97 @@
+"""A call is a form, which holds all that is not a tensor or a number, and the values that the form names."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, UnsupportedError
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
+from tilewright.kernels.posing import Posed, View, pose
+from tilewright.kernels.posing.shapes import Shape, result_shape
+from tilewright.kernels.posing.terms import INPUT, Operands, default_out_dtype, formula_for
+
+DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DType}
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+OPERAND_DTYPES = tuple(dtype for dtype in DTYPES if dtype is not torch.int32)
+
+
+class Form(NamedTuple):
+    names: tuple[str, ...] = ("a", "b")  # as `posing.terms` gives them
+    formula: str = IDENTITY.text
+    transposed: bool = False  # b comes as a layer's weight, [N, K]
+    fast_accum: bool = False
+    out_dtype: torch.dtype | None = None
+    config: Config | None = None
+
+
+PLAIN = Form()
+LINEAR = Form(transposed=True)
+BIASED = Form(("a", "b", f"{INPUT}bias"), formula_for(("bias",), (False,), None, False, None)[0], transposed=True)
+
+
+def named(form: Form, values: tuple[Any, ...]) -> dict[str, Any]:
+    operands = dict(zip(form.names, values, strict=True))
+    if form.transposed and operands["b"].dim() > 1:
+        operands["b"] = operands["b"].mT
+    return operands
+
+
+def tensors_of(operands: Operands) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in operands.items() if isinstance(value, torch.Tensor)}
+
+
+def result_dtype(form: Form, operands: Operands) -> torch.dtype:
+    dtype = operands["a"].dtype
+    if "out" in operands:
+        return operands["out"].dtype
+    if form.out_dtype is not None or dtype not in DTYPES:
+        return form.out_dtype or dtype
+    return getattr(torch, default_out_dtype(DTYPES[dtype], operands).torch_name)
+
+
+def check(form: Form, operands: Operands) -> Shape:
+    """The result's shape, if the operands' devices, dtypes and shapes all fit."""
+    a, tensors = operands["a"], tensors_of(operands)
+    for name, tensor in tensors.items():
+        if tensor.device != a.device:
+            raise DeviceError(f"Expected every tensor on a's device, {a.device}, but got {name} on {tensor.device}.")
+        if expected := _unmet_dtype(name, tensor.dtype, form, tensors):
+            raise ArgumentTypeError(f"Expected the dtype of {name} to be {expected}, but got {tensor.dtype}.")
+    if "offsets" in tensors and tensors["offsets"].numel() == 0:
+        raise ArgumentError("Expected at least one group, but got no offsets.")
+    return result_shape(operands)
+
+
+def _unmet_dtype(name: str, dtype: torch.dtype, form: Form, tensors: Operands) -> object:
+    a_dtype = tensors["a"].dtype
+    if name == "b" and dtype in FP8_DTYPES and a_dtype in FP8_DTYPES:
+        return None
+    if name.startswith(INPUT):
+        return "real, as a's is" if dtype.is_complex and not a_dtype.is_complex else None
+    if name in B_SLOTS:
+        expected = a_dtype if name == "b" else tensors["b"].dtype
+    elif name in OUT_SLOTS:
+        expected = form.out_dtype or tensors["out"].dtype
+    else:
+        expected = {"offsets": torch.int32, "scale_a": torch.float32, "scale_b": torch.float32}.get(name, dtype)
+    return None if dtype == expected else expected
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def posed(form: Form, operands: Operands) -> Posed:
+    """For operands that passed `check`. It raises `UnsupportedError` for a call that no kernel could take."""
+    tensors, out_dtype = tensors_of(operands), result_dtype(form, operands)
+    for dtype in (out_dtype, *(tensor.dtype for tensor in tensors.values())):
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"No kernel reads or writes {dtype}.")
+    views = {
+        name: View(DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
+        for name, tensor in tensors.items()
+    }
+    return pose(form.formula, {**operands, **views}, DTYPES[out_dtype], form.fast_accum, uses_tf32())

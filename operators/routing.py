@@ -1,0 +1,130 @@
+"""Which way a call takes: straight to a launch, through the registered operator, or through torch's own operators."""
+
+from typing import Any
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
+from tilewright.kernels.posing.terms import INPUT, Operands
+from tilewright.operators import baseline, counting, eager, registered, settings
+from tilewright.operators.eager import key_for
+from tilewright.operators.form import DTYPES, OPERAND_DTYPES, Form, check, named, result_dtype, tensors_of
+from tilewright.operators.launching import Result, deliver, without_kernel
+from tilewright.operators.memo import launches
+
+_OUR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def multiply(form: Form, a: Any, b: Any, *rest: Any) -> Result:
+    if not (_is_intercepted() or _is_any_autocast_enabled()) and (launch := launches.get(key_for(form, a, b, rest))):
+        return launch(a, b, *rest)
+    return _route(form, (as_tensor(a, "a"), as_tensor(b, "b"), *rest))
+
+
+def _is_intercepted() -> bool:
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def as_tensor(given: Any, name: str) -> torch.Tensor:
+    if isinstance(given, torch.Tensor):
+        return given
+    if hasattr(given, "__dlpack__"):
+        return torch.from_dlpack(given)
+    raise ArgumentTypeError(f"Expected {name} to be a tensor or an array with DLPack, but got {type(given).__name__}.")
+
+
+def _route(form: Form, values: tuple[Any, ...]) -> Result:
+    given = named(form, values)
+    operands, lacking = normalised(given)
+    if "out" in operands and _needs_gradients(operands):
+        raise ArgumentError("Expected no out where gradients are needed, but got one. Leave it out, or use no_grad.")
+    changed = any(operands[name] is not value for name, value in given.items())
+    plain = Form(form.names, form.formula, False, form.fast_accum, form.out_dtype, form.config)
+    if reason := why_not_ours(operands):
+        result = _through_torch(plain, operands, reason)
+    elif _is_intercepted() or _needs_gradients(operands) or not _all_real(operands):
+        result = deliver(registered.call(plain, operands), operands)
+    else:
+        with registered.outside_autocast():
+            result = eager.run(plain, *operands.values()) if changed else eager.run(form, *values)
+    if "out" in given:
+        return tuple([given[slot] for slot in OUT_SLOTS]) if "out2" in given else given["out"]
+    if not lacking:
+        return result
+    return tuple([out.squeeze(lacking) for out in result]) if isinstance(result, tuple) else result.squeeze(lacking)
+
+
+def normalised(given: Operands) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """The operands as kernels take them, and the axes that the result lacks because a or b is a vector."""
+    a, b, operands = given["a"], given["b"], dict(given)
+    if a.dim() == 0 or b.dim() == 0:
+        raise ShapeError(f"Expected a and b to have a dimension or more, but got {a.dim()} and {b.dim()}.")
+    lacking = () if "offsets" in given else (-2,) * (a.dim() == 1) + (-1,) * (b.dim() == 1)
+    device_type = a.device.type
+    autocast = "out" not in given and device_type != "meta" and torch.is_autocast_enabled(device_type)
+    for name, tensor in tensors_of(given).items():
+        follows_result = name in OUT_SLOTS or name.startswith(INPUT)
+        if -1 in lacking and (follows_result or name in B_SLOTS):
+            tensor = tensor.unsqueeze(-1)
+        if -2 in lacking and (name == "a" or (follows_result and tensor.dim() > 0)):
+            tensor = tensor.unsqueeze(-2)
+        if autocast and (name == "a" or name in B_SLOTS) and tensor.dtype in _AUTOCAST_DTYPES:
+            tensor = tensor.to(torch.get_autocast_dtype(device_type))
+        if name.startswith(INPUT) and a.dtype in OPERAND_DTYPES and not (tensor.dtype in DTYPES or tensor.is_complex()):
+            tensor = tensor.to(torch.float64 if a.dtype is torch.float64 else torch.float32)  # a mask, say
+        operands[name] = tensor.contiguous() if name == "offsets" else tensor
+    return operands, lacking
+
+
+def why_not_ours(operands: Operands) -> str | None:
+    """Why only torch's own operators know what to do with this call."""
+    for name, tensor in tensors_of(operands).items():
+        if type(tensor) not in _OUR_TYPES:
+            return f"{name} is a {type(tensor).__name__}, and kernels take only plain tensors."
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return f"{name} is sparse or nested, and kernels take only dense tensors."
+        if not is_dynamo_compiling() and tensor.is_neg():
+            return f"{name} is a negated view."
+    if operands["a"].dtype not in OPERAND_DTYPES:
+        return f"No kernel multiplies {operands['a'].dtype}."
+    if _is_differentiating_otherwise():
+        return "Forward-mode differentiation and the gradient transforms of torch.func need torch's own operators."
+    return None
+
+
+def _is_differentiating_otherwise() -> bool:
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    vmap = torch._C._functorch.TransformType.Vmap
+    return forward_ad._current_level >= 0 or any(transform.key() != vmap for transform in transforms)
+
+
+_is_differentiating_otherwise._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _needs_gradients(operands: Operands) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of(operands).values())
+
+
+def _all_real(operands: Operands) -> bool:
+    return not any(isinstance(tensor, FakeTensor | FunctionalTensor) for tensor in tensors_of(operands).values())
+
+
+def _through_torch(form: Form, operands: Operands, reason: str) -> Result:
+    if not is_dynamo_compiling():
+        counting.tally_for(without_kernel(reason, form, settings.current())).calls += 1
+        if not any(tensor.is_nested for tensor in tensors_of(operands).values()):
+            check(form, operands)
+    return deliver(list(baseline.run(form.formula, operands, result_dtype(form, operands), form.fast_accum)), operands)
