@@ -14,6 +14,7 @@ from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.plan import Kernel, Plan, Residency
 from tilewright.kernels.problem import Problem
+from tilewright.layouts.tiling import Tiling
 
 if TYPE_CHECKING:
     import numpy as np
@@ -48,6 +49,10 @@ class Family(ABC, Generic[C]):
     @abstractmethod
     def predict_us(self, configs: Sequence[C], problem: Problem, gpu: Gpu) -> "np.ndarray":
         """The cost model's time for each config."""
+
+    @abstractmethod
+    def tiling(self, config: C, problem: Problem, gpu: Gpu) -> Tiling:
+        """How a tile's sums are dealt out among threads."""
 
     @abstractmethod
     def kernels(self, config: C, problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:

@@ -1,6 +1,7 @@
 // Names that all device code uses. NVRTC has no standard headers.
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -1,0 +1,185 @@
+"""Everything that follows from a config and a kind of problem: the tiling, the shared memory and the TMA boxes."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from math import gcd
+
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.tilings import Registers, registers_needed, tiling_for
+from tilewright.kernels.problem import Major, Problem
+from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS
+from tilewright.layouts.cluster import Cluster, Multicast
+from tilewright.layouts.shared import BANK_ROW_BYTES, CORE_LINES, SharedTile
+from tilewright.layouts.tiling import Tiling
+
+MAX_STAGES = 16
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + 4)
+SUM_BYTES = 4
+MAX_BOX_LINES = 256
+MIN_SHARED_BOX_LINES = 64  # sharers take smaller tiles in turn rather than cut them up
+MAX_BUFFERS = 4
+WIDE_ROUND, NARROW_ROUND = 64, 32  # columns of an atom that are stored together
+
+
+def tiling_of(c: HopperConfig, kind: Problem) -> Tiling | None:
+    rows, cols = (c.tile_n, c.tile_m) if c.swap else (c.tile_m, c.tile_n)
+    return tiling_for(rows, cols, 1 if c.pingpong else c.consumers, Registers(c.consumers, c.ctas_per_sm), kind, c.swap)
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of A or B, as (row, k)."""
+
+    tile: SharedTile
+    planes: int
+    multicast: Multicast
+
+    @cached_property
+    def box_lines(self) -> int:
+        """The longest TMA box that lets all who share the tile load an equal part of it, or else just the longest."""
+        tile = self.tile
+        lines = tile.rows // self.planes if tile.row_major else tile.cols
+        fitting = [it for it in range(min(lines, MAX_BOX_LINES), 0, -CORE_LINES) if lines % it == 0]
+        even = (it for it in fitting if it >= MIN_SHARED_BOX_LINES and self._boxes(it) % self.multicast.count == 0)
+        return next(even, fitting[0])
+
+    @property
+    def boxes(self) -> int:
+        return self._boxes(self.box_lines)
+
+    def _boxes(self, lines: int) -> int:
+        return self.tile.bytes // (lines * self.tile.span_bytes)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Shared memory holds the stages, each consumer's staging buffers, the inbox of a split, and the barriers."""
+
+    config: HopperConfig
+    kind: Problem
+    gpu: Gpu
+
+    @property
+    def registers(self) -> Registers:
+        return Registers(self.config.consumers, self.config.ctas_per_sm)
+
+    @cached_property
+    def found_tiling(self) -> Tiling | None:
+        return tiling_of(self.config, self.kind)
+
+    @property
+    def tiling(self) -> Tiling:
+        assert self.found_tiling
+        return self.found_tiling
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the consumers take registers from the producer. With few to spare, ptxas would spill otherwise."""
+        needed, registers = registers_needed(self.tiling, self.kind, self.config.swap), self.registers
+        return registers.consumer > registers.at_launch and needed + 16 > registers.at_launch
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (self.config.consumers + 1)
+
+    @property
+    def cluster(self) -> Cluster:
+        return _cluster(self.config.cluster_m, self.config.cluster_n, self.config.cluster_k)
+
+    def swapped(self, first: int, second: int) -> tuple[int, int]:
+        """From wgmma's (rows, columns) to (M, N), and back."""
+        return (second, first) if self.config.swap else (first, second)
+
+    @property
+    def atom_extents(self) -> tuple[int, int]:
+        return self.swapped(WGMMA_ROWS, self.tiling.atom.cols)
+
+    @cached_property
+    def a(self) -> OperandTile:
+        return self._operand(self.config.tile_m, self.atom_extents[0], self.kind.a_major, 1, self.cluster.a)
+
+    @cached_property
+    def b(self) -> OperandTile:
+        planes = self.kind.planes
+        return self._operand(self.config.tile_n, self.atom_extents[1], self.kind.b_major, planes, self.cluster.b)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.config.tile_m + self.config.tile_n) * self.config.tile_k * self.kind.dtype.bytes
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.config.tile_m * self.config.tile_n * SUM_BYTES
+
+    @property
+    def inbox_bytes(self) -> int:
+        return (self.config.cluster_k - 1) * self.sums_bytes
+
+    @property
+    def staging_at(self) -> int:
+        return self.config.stages * self.stage_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        """What is left for staging."""
+        limit = self.gpu.smem_per_cta_bytes(self.config.ctas_per_sm)
+        return limit - self.staging_at - self.inbox_bytes - BARRIER_BYTES
+
+    @property
+    def ample_staging_bytes(self) -> int:
+        """Two narrow buffers for each consumer, so that one fills while the other drains."""
+        return 0 if self.config.direct_store else self._two_rounds_bytes(NARROW_ROUND)
+
+    def _two_rounds_bytes(self, cols: int) -> int:
+        return 2 * WGMMA_ROWS * cols * self.kind.out_dtype.bytes * self.config.consumers
+
+    @property
+    def inbox_at(self) -> int:
+        return self.staging_at + self.config.consumers * self.buffers * self.staging.bytes
+
+    @property
+    def barriers_at(self) -> int:
+        return self.inbox_at + self.inbox_bytes
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.barriers_at + BARRIER_BYTES
+
+    @cached_property
+    def round_cols(self) -> int:
+        is_roomy = self.spare_bytes >= self._two_rounds_bytes(WIDE_ROUND)
+        return min(self.tiling.atom.cols, WIDE_ROUND if is_roomy else NARROW_ROUND)
+
+    @property
+    def rounds(self) -> int:
+        """How many a consumer stores for each tile."""
+        atoms = self.tiling.values // self.tiling.atom.values // self.kind.planes
+        return atoms * -(-self.tiling.atom.cols // self.round_cols) * self.kind.epilogue.outputs
+
+    @cached_property
+    def store_box(self) -> tuple[int, int]:
+        """Its (M, N) divide every round, an atom's short last one too."""
+        box_m, box_n = self.swapped(WGMMA_ROWS, gcd(self.round_cols, self.tiling.atom.cols))
+        return box_m, gcd(box_n, BANK_ROW_BYTES // self.kind.out_dtype.bytes)
+
+    @cached_property
+    def staging(self) -> SharedTile:
+        element_bytes = self.kind.out_dtype.bytes
+        return _tile(*self.swapped(WGMMA_ROWS, self.round_cols), element_bytes, self.store_box[1] * element_bytes, True)
+
+    @cached_property
+    def buffers(self) -> int:
+        if self.config.direct_store:
+            return 0
+        return min(MAX_BUFFERS, self.rounds, self.spare_bytes // self.config.consumers // self.staging.bytes)
+
+    def _operand(self, rows: int, atom_rows: int, major: Major, planes: int, multicast: Multicast) -> OperandTile:
+        element_bytes, k_major = self.kind.dtype.bytes, major is Major.K
+        span_bytes = gcd(BANK_ROW_BYTES, (self.config.tile_k if k_major else atom_rows) * element_bytes)
+        return _operand_tile(_tile(rows, self.config.tile_k, element_bytes, span_bytes, k_major), planes, multicast)
+
+
+# One object for each value, since each remembers its layouts.
+_cluster, _tile, _operand_tile = cache(Cluster), cache(SharedTile), cache(OperandTile)
+blueprint_of = lru_cache(maxsize=4096)(Blueprint)

@@ -1,0 +1,58 @@
+"""How a problem's tiles and K steps are shared among clusters. It takes one config's numbers, or arrays of many."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import Grouping, Problem
+
+Counts = Any  # an int, or an array with one for each config
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    """Tiles are those of whole clusters."""
+
+    tiles_m: Counts
+    tiles_n: Counts
+    steps: Counts
+    slices: Counts
+    tiles: Counts
+    clusters: Counts
+    whole_tiles: Counts
+    streaming_clusters: Counts
+
+
+def ceil_div(a: Counts, b: Counts) -> Counts:
+    return -(-a // b)
+
+
+def tile_counts(c: Any, problem: Problem) -> tuple[Counts, Counts, Counts]:
+    """Along M, along N, and in all. Groups are taken to be of random sizes, so that each wastes half a tile."""
+    rows = c.tile_m * c.cluster_m
+    tiles_m, tiles_n = ceil_div(problem.m, rows), ceil_div(problem.n, c.tile_n // problem.planes * c.cluster_n)
+    if problem.grouping is Grouping.NONE:
+        return tiles_m, tiles_n, problem.batch * tiles_m * tiles_n
+    return tiles_m, tiles_n, np.maximum(tiles_m + problem.batch // 2, min(problem.batch, problem.m)) * tiles_n
+
+
+def slices_of(c: Any, problem: Problem, gpu: Gpu) -> Counts:
+    """No more than give each SM two tiles, which bounds the workspace whatever M is."""
+    ctas = tile_counts(c, problem)[2] * c.cluster_m * c.cluster_n
+    return np.maximum(1, np.minimum(c.slices, 2 * gpu.sm_count // ctas))
+
+
+def divide(c: Any, problem: Problem, gpu: Gpu, resident_ctas: Counts) -> Division:
+    tiles_m, tiles_n, tiles = tile_counts(c, problem)
+    steps, slices = ceil_div(problem.k, c.tile_k), slices_of(c, problem, gpu)
+    tiles = tiles * slices
+    ctas = np.where(c.leave_room, np.minimum(resident_ctas, gpu.sm_count), resident_ctas)
+    room = np.maximum(1, ctas // (c.cluster_m * c.cluster_n * c.cluster_k))
+    streamed = tiles % room * (c.stream_k > 0)
+    streaming = np.minimum(room, streamed * np.minimum(c.stream_k, steps))
+    # The fewest clusters that need no more waves: the rest would only compete for memory and power.
+    balanced = room if problem.grouping is Grouping.M else ceil_div(tiles, ceil_div(tiles, room))
+    clusters = np.where(streamed == 0, balanced, np.where(tiles > room, room, streaming))
+    return Division(tiles_m, tiles_n, steps, slices, tiles, clusters, tiles - streamed, streaming)

@@ -1,0 +1,153 @@
+"""The configs worth trying: the algebra's tiles under every schedule, less those that a problem has no use for."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.hopper.blueprint import MAX_STAGES, Blueprint, tiling_of
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.cost import Work, fitted
+from tilewright.kernels.hopper.division import ceil_div
+from tilewright.kernels.hopper.kind import kind_of
+from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, why_illegal, why_unbuildable
+from tilewright.kernels.hopper.table import Table
+from tilewright.kernels.hopper.tilings import promotes, tile_shapes
+from tilewright.kernels.problem import Problem
+from tilewright.layouts.atoms import WGMMA_ROWS
+
+SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
+HOPELESS = 2.0  # times the least predicted time
+SMALL_TILE = 64 * 128  # up to this area, two CTAs may share an SM and stages may be deep
+FEW_VALUES = 16  # a thread stores this many directly, and twice as many either way
+MULTICASTS = ((2, 1), (1, 2))
+WIDE_MULTICASTS = ((2, 2), (4, 1), (1, 4))
+CLUSTER_SPLITS = (2, 3, 4, 8)
+STREAM_SHARERS = (2, 4, 8)
+SLICES = (2, 4, 8, 16, 32, 64)
+
+
+def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
+    configs, table = _candidates(kind_of(problem), gpu)
+    useful = np.flatnonzero(_is_useful(Work(table, problem, gpu), problem))
+    times_us = Work(table.rows(useful), problem, gpu).predict_us(fitted())
+    kept: dict[int, float] = {}
+    for place in times_us.argsort(kind="stable"):
+        if kept and times_us[place] > HOPELESS * next(iter(kept.values())):
+            break
+        if not why_illegal(configs[useful[place]], problem, gpu):
+            kept[useful[place]] = times_us[place]
+    return list(dict.fromkeys([*(configs[index] for index in sorted(kept)), *shortlist(problem, gpu)]))
+
+
+def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    return _shortlist(replace(kind_of(problem), n=problem.n, k=problem.k), gpu)
+
+
+@lru_cache(maxsize=256)
+def _shortlist(weight: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    return tuple(
+        config for config in _completed_shortlist(kind_of(weight), gpu) if not why_illegal(config, weight, gpu)
+    )
+
+
+@lru_cache(maxsize=64)
+def _completed_shortlist(kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    """The file's depths are in bytes, and its stages are left to follow from the kind."""
+    configs = []
+    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8")):
+        depth_bytes = knobs.pop("depth_bytes")
+        sketch = HopperConfig(**knobs, tile_k=min(_depths(kind)[-1], depth_bytes // kind.dtype.bytes), stages=0)
+        if tiling_of(sketch, kind):
+            configs.append(_with_most_stages(sketch, kind, gpu))
+    return tuple(dict.fromkeys(config for config in configs if not why_unbuildable(config.compiled(), kind, gpu)))
+
+
+@lru_cache(maxsize=16)
+def _candidates(kind: Problem, gpu: Gpu) -> tuple[list[HopperConfig], Table]:
+    configs = [config for tile in _tiles(kind) for config in _schedules(tile, kind, gpu)]
+    return configs, Table.of(configs, kind)
+
+
+def _depths(kind: Problem) -> list[int]:
+    return [depth_bytes // kind.dtype.bytes for depth_bytes in DEPTHS_BYTES[: 1 if promotes(kind) else None]]
+
+
+def _tiles(kind: Problem) -> Iterator[HopperConfig]:
+    for (consumers, ctas_per_sm), pingpong, swap in product(CREWS, (False, True), (False, True)):
+        if pingpong and (consumers != 2 or promotes(kind)):
+            continue
+        for (rows, cols), tile_k in product(tile_shapes(1 if pingpong else consumers), _depths(kind)):
+            tile_m, tile_n = (cols, rows) if swap else (rows, cols)
+            tile = HopperConfig(tile_m, tile_n, tile_k, 0, consumers, swap, pingpong, ctas_per_sm)
+            if _is_well_proportioned(tile, rows, cols, kind) and (tiling := tiling_of(tile, kind)):
+                values = tiling.values // kind.planes
+                stores = [True] * (values <= 2 * FEW_VALUES) + [False] * (values > FEW_VALUES)
+                yield from (replace(tile, direct_store=direct) for direct in stores)
+
+
+def _is_well_proportioned(tile: HopperConfig, rows: int, cols: int, kind: Problem) -> bool:
+    """Leaves out legal tiles that a neighbour matches, since each one is a kernel to compile."""
+    area, is_deep = rows * cols, tile.tile_k * kind.dtype.bytes > DEPTHS_BYTES[0]
+    alone = tile.consumers == 1
+    return (
+        (cols % 16 == 0 or (tile.swap and cols < 3 * WGMMA_ROWS))
+        and (area <= SMALL_TILE * kind.planes if alone or tile.ctas_per_sm > 1 else area >= SMALL_TILE // 2)
+        and (alone or tile.ctas_per_sm == 1)
+        and (not alone or rows <= WGMMA_ROWS * (2 if tile.swap else 1))
+        and (alone or tile.pingpong or rows % (WGMMA_ROWS * tile.consumers) == 0 or area > 4 * SMALL_TILE)
+        and (not tile.pingpong or rows <= 2 * WGMMA_ROWS)
+        and (not is_deep or rows + cols <= 3 * WGMMA_ROWS + 32)
+    )
+
+
+def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperConfig]:
+    def variant(base: HopperConfig, **knobs: Any) -> HopperConfig:
+        return HopperConfig(**vars(base) | knobs)
+
+    plain = _with_most_stages(tile, kind, gpu)
+    if plain.stages < 3:
+        return
+    alone_on_sm, cooperative = tile.ctas_per_sm == 1, not tile.pingpong
+    is_small = tile.tile_m * tile.tile_n <= SMALL_TILE * kind.planes
+    pairs = [plain, *(variant(plain, cluster_m=m, cluster_n=n) for m, n in MULTICASTS if alone_on_sm)]
+    yield from pairs
+    if not alone_on_sm:
+        yield variant(plain, leave_room=True)
+    if cooperative and alone_on_sm and tile.tile_m % 32 == tile.tile_n % 32 == 0:
+        yield from (variant(plain, cluster_m=m, cluster_n=n) for m, n in WIDE_MULTICASTS)
+    if cooperative and alone_on_sm:
+        yield from (
+            variant(base, stream_k=sharers) for base in pairs[: 1 if is_small else 3] for sharers in STREAM_SHARERS
+        )
+    if cooperative and tile.tile_m % 64 == tile.tile_n % 64 == 0:
+        yield from (variant(base, slices=slices) for base in pairs for slices in SLICES)
+    for parts in CLUSTER_SPLITS if cooperative else ():
+        split = _with_most_stages(variant(tile, cluster_k=parts), kind, gpu)
+        if split.stages >= 4:
+            yield split
+
+
+def _with_most_stages(sketch: HopperConfig, kind: Problem, gpu: Gpu) -> HopperConfig:
+    it = Blueprint(sketch, kind, gpu)
+    return replace(sketch, stages=min(MAX_STAGES, (it.spare_bytes - it.ample_staging_bytes) // it.stage_bytes))
+
+
+def _is_useful(work: Work, problem: Problem) -> np.ndarray:
+    c, d = work.c, work.division
+    tile_n = c.tile_n // problem.planes
+    tiles_m, tiles_n = ceil_div(problem.m, c.tile_m), ceil_div(problem.n, tile_n)
+    m_step, n_step = np.where(c.swap, 16, WGMMA_ROWS), np.where(c.swap, WGMMA_ROWS, 16)
+    narrowest = ((c.tile_m - m_step) * tiles_m < problem.m) & ((tile_n - n_step) * tiles_n < problem.n)
+    clusters_filled = (tiles_m >= c.cluster_m) & (tiles_n >= c.cluster_n)
+    streamed = d.tiles - d.whole_tiles
+    streams = (c.stream_k == 0) | ((streamed > 0) & (d.streaming_clusters > streamed * (c.stream_k // 2)))
+    one_wave = d.tiles <= d.clusters
+    splits = (d.slices == c.slices) & (one_wave | (c.slices * c.cluster_k == 1))
+    return narrowest & clusters_filled & streams & splits & (~one_wave | (c.leave_room == 0))
