@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import memmove
+from ctypes import CDLL, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -47,10 +47,10 @@ def device_count() -> int:
 @cache
 def describe(index: int) -> Gpu:
     """The card's facts, read without creating a context on it."""
-    handle = _call("cuDeviceGet", index)
+    handle, attributes = _call("cuDeviceGet", index), _cuda().CUdevice_attribute
 
     def attribute(name: str) -> int:
-        return _call("cuDeviceGetAttribute", _cuda().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle)
+        return _call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
 
     return Gpu(
         name=_call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(),
@@ -91,32 +91,14 @@ class Device:
 
     def map_writer(self, tensor_map: TensorMap, destination: int) -> Callable[[int], None]:
         """A function that makes the 128 bytes at `destination` describe the tensor at a given address."""
-        cuda, rank = _cuda(), len(tensor_map.extents)
+        cuda = _cuda()
         target, replace_address, encoded = cuda.CUtensorMap(_ptr=destination), cuda.cuTensorMapReplaceAddress, False
-
-        def encode(address: int) -> Any:
-            element = _MAP_ELEMENTS.get(tensor_map.element, "UINT8")
-            return _call(
-                "cuTensorMapEncodeTiled",
-                cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{element}"],
-                rank,
-                address,
-                [cuda.cuuint64_t(extent) for extent in tensor_map.extents],
-                [cuda.cuuint64_t(stride) for stride in tensor_map.strides_bytes],
-                [cuda.cuuint32_t(side) for side in tensor_map.box],
-                [cuda.cuuint32_t(1)] * rank,
-                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{_MAP_SWIZZLES[tensor_map.swizzle_bytes]}"],
-                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
 
         def write(address: int) -> None:
             nonlocal encoded
             if not encoded or replace_address(target, address)[0]:  # replacing fails on a thread with no context
                 with self._current():
-                    fresh = encode(address)
-                memmove(destination, fresh.getPtr(), 128)
+                    _encode(tensor_map, address, destination)
                 encoded = True
 
         return write
@@ -164,6 +146,32 @@ def _outside_capture() -> Iterator[None]:
         yield
     finally:
         _call("cuThreadExchangeStreamCaptureMode", previous)
+
+
+@cache
+def _library() -> CDLL:
+    return CDLL("libcuda.so.1")
+
+
+def _encode(tensor_map: TensorMap, address: int, destination: int) -> None:
+    """Through ctypes, since the bindings encode into an object of their own that lacks the 64-byte alignment due."""
+    cuda, rank, element = _cuda(), len(tensor_map.extents), _MAP_ELEMENTS.get(tensor_map.element, "UINT8")
+    status = _library().cuTensorMapEncodeTiled(
+        c_void_p(destination),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        rank,
+        c_void_p(address),
+        (c_uint64 * rank)(*tensor_map.extents),
+        (c_uint64 * rank)(*tensor_map.strides_bytes),
+        (c_uint32 * rank)(*tensor_map.box),
+        (c_uint32 * rank)(*[1] * rank),
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_MAP_SWIZZLES[tensor_map.swizzle_bytes]}"),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status:
+        raise DriverError(f"Encoding {tensor_map} at {address:#x} failed with {cuda.CUresult(status).name}.")
 
 
 def _launch_config(kernel: Kernel, grid: int, pdl: bool) -> Any:

@@ -68,7 +68,7 @@ class Executable:
             case Int64(value):
                 struct.pack_into("Q", memory, offset, value % 2**64)
             case _:
-                struct.pack_into("i", memory, offset, field)
+                struct.pack_into("i" if field < 0 else "I", memory, offset, field)
 
     def _follow(self, address: Address, write: Writer) -> None:
         offset = address.offset_bytes

@@ -62,7 +62,8 @@ _INSTRUCTIONS = {
     r"mapa.shared_cluster.u32 r,r,r": "{0} = mapa({1}, {2})",
     r"ldmatrix(?:.m8n8|.x[124]|(?P<trans>.trans))+.shared.b16 v,a": ("move_matrices(true, {trans}, {1}, {0})"),
     r"stmatrix(?:.m8n8|.x[124]|(?P<trans>.trans))+.shared.b16 a,v": ("move_matrices(false, {trans}, {0}, {1})"),
-    r"prefetch(.global|.tensormap|.param.tensormap|.L2|.global.L2)? a": "",
+    r"prefetch(.global|.L2|.global.L2)? a": "",
+    r"prefetch.tensormap a": "prefetch_map({0})",
     # Asynchronous copies
     r"cp.async.shared.global a,a,r": "cp_async({0}, {1}, {2}, {2})",
     r"cp.async.shared.global a,a,r,r": "cp_async({0}, {1}, {2}, {3})",

@@ -10,11 +10,16 @@ struct TensorMap {  // as tensor_maps.py packs it
   b32 box_bytes() const { return box[0] * box[1] * box[2] * box[3] * box[4] * element_bytes; }
 };
 
-const TensorMap& checked_map(b64 address, Registers coordinates) {
+const TensorMap& map_at(b64 address) {
   if (address - b64(kernel.parameters) >= PARAMETER_BYTES || address % 64)
     fail("a tensor map must be a 64-byte aligned part of the __grid_constant__ parameter");
   const TensorMap& map = *(const TensorMap*)address;
   if (map.magic != 0x7E4502) fail("byte %llu of the parameters holds no tensor map", address - b64(kernel.parameters));
+  return map;
+}
+
+const TensorMap& checked_map(b64 address, Registers coordinates) {
+  const TensorMap& map = map_at(address);
   if (map.rank != coordinates.size()) fail("a map of rank %u was given %zu coordinates", map.rank, coordinates.size());
   if (const int inner = *(int*)*coordinates.begin(); inner * map.element_bytes % 16)
     fail("the inner TMA coordinate %d is not a multiple of 16 bytes", inner);
@@ -95,6 +100,7 @@ void tma_multicast(b32 to, b64 map_address, Registers coordinates, b32 barrier, 
     if (ranks >> cta->rank & 1) deliver(*cta, to, 128, data, barrier);
 }
 
+void prefetch_map(b64 map) { map_at(map); }
 void tma_prefetch(b64 map, Registers coordinates) { checked_map(map, coordinates); }
 
 void tma_store(b64 map_address, Registers coordinates, b32 from) {

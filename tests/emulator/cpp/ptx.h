@@ -74,6 +74,7 @@ void tma_load(b32 to, b64 map, Registers coordinates, b32 barrier);
 void tma_multicast(b32 to, b64 map, Registers coordinates, b32 barrier, b32 ranks);
 void tma_store(b64 map, Registers coordinates, b32 from);
 void tma_prefetch(b64 map, Registers coordinates);
+void prefetch_map(b64 map);
 void bulk_load(b32 to, Space space, b64 from, b32 bytes, b32 barrier);
 void bulk_commit(), bulk_wait(b32 groups_left, bool only_reads);
 void st_async(b32 to, int bytes, Registers from, b32 barrier);
