@@ -1,6 +1,7 @@
 """An analytic model of a portable kernel's time.
 
-Its rates are round numbers for an H100, not fitted ones: it is meant to rank configs, on any card.
+Its rates are an H100's, from the datasheet and from the schedules that ptxas emits; none is fitted to measurements.
+On other cards it only ranks configs.
 """
 
 from math import ceil, hypot
@@ -9,6 +10,7 @@ from tilewright.kernels.gpu import RESERVED_SMEM_BYTES
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.geometry import Geometry, uses_fma
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.layouts.atoms import WARP
 from tilewright.layouts.shared import BANK_ROW_BYTES
 
 CLOCKS_PER_US = 1700
@@ -18,9 +20,10 @@ L2_BYTES_PER_CLOCK = 40  # to one SM
 LATENCY_CLOCKS = 900  # of a load from memory
 BARRIER_CLOCKS = 60
 CLOCKS_PER_COPY = 2  # that a warp's copy takes of the SM's issue slots
+CLOCKS_PER_TURN = 5  # and that a warp's turn of a loop takes
 REGISTERS_PER_SM = 65536
-FMAS_PER_CLOCK = 128
-MMA_PRODUCTS_PER_CLOCK = {1: 2800, 2: 1400, 4: 700, 8: 128}  # of one SM, by the bytes of an element
+FMAS_PER_CLOCK = 120  # of 128 lanes, which share their issue slots and register banks with the loads
+MMA_PRODUCTS_PER_CLOCK = {1: 2730, 2: 1365, 4: 683, 8: 128}  # of one SM, by the bytes of an element
 
 
 def tile_count(config: PortableConfig, problem: Problem) -> int:
@@ -37,7 +40,8 @@ def predict_us(geometry: Geometry, problem: Problem) -> float:
     k_tiles = ceil(k / config.tile_k)
     tiles_per_sm = ceil(tile_count(config, problem) / geometry.gpu.sm_count)
     busy = k_tiles * _stage_clocks(geometry) + _store_clocks(geometry)
-    starved = k_tiles * LATENCY_CLOCKS / (config.stages - 1)
+    stages_ahead = config.stages - 1 if geometry.a.is_asynchronous and geometry.b.is_asynchronous else 1
+    starved = k_tiles * LATENCY_CLOCKS / stages_ahead
     alone = LATENCY_CLOCKS + hypot(busy, starved) + k_tiles * BARRIER_CLOCKS
     # CTAs that share an SM fill one another's waits.
     waves = ceil(tiles_per_sm / _ctas_per_sm(geometry))
@@ -49,17 +53,26 @@ def _stage_clocks(geometry: Geometry) -> float:
     """How long one stage keeps an SM busy."""
     config, problem = geometry.config, geometry.problem
     products = problem.planes * config.tile_m * config.tile_n * config.tile_k
-    math = products / (FMAS_PER_CLOCK if uses_fma(problem) else MMA_PRODUCTS_PER_CLOCK[problem.dtype.bytes])
     read_bytes = geometry.threads * geometry.fragment_bytes * config.tile_k / geometry.step_k
     shared = (read_bytes / (2 if uses_fma(problem) else 1) + geometry.stage_bytes) / BANK_ROW_BYTES
-    issue = CLOCKS_PER_COPY * geometry.copies * config.warps_m * config.warps_n
-    return _soft_max(math + issue, shared, geometry.stage_bytes / L2_BYTES_PER_CLOCK)
+    issue = (CLOCKS_PER_TURN + CLOCKS_PER_COPY * geometry.copies) * geometry.threads / WARP
+    if uses_fma(problem):
+        math = products / FMAS_PER_CLOCK + issue
+    else:  # other instructions issue while the tensor cores work; Hopper's take FP8 only from wgmma
+        is_widened = problem.dtype.is_fp8 and geometry.gpu.capability == 90
+        math = products / MMA_PRODUCTS_PER_CLOCK[2 if is_widened else problem.dtype.bytes] + issue / 2
+    return _soft_max(math, issue, shared, geometry.stage_bytes / L2_BYTES_PER_CLOCK)
 
 
 def _store_clocks(geometry: Geometry) -> float:
     problem, elements = geometry.problem, geometry.config.tile_m * geometry.config.tile_n
     shared = 2 * problem.planes * elements * geometry.slab.element_bytes / BANK_ROW_BYTES
-    return shared + problem.epilogue.outputs * elements * problem.out_dtype.bytes / L2_BYTES_PER_CLOCK
+    turns = elements / geometry.slab.output_elements / WARP
+    return (
+        shared
+        + turns * CLOCKS_PER_TURN
+        + problem.epilogue.outputs * elements * problem.out_dtype.bytes / L2_BYTES_PER_CLOCK
+    )
 
 
 def _ctas_per_sm(geometry: Geometry) -> int:

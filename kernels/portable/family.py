@@ -1,7 +1,6 @@
 """The portable family: what it takes, its configs, and the launch of one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -18,11 +17,10 @@ from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.geometry import Geometry, geometry_of, kind_of
 from tilewright.kernels.portable.source import KERNEL_NAME, source
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.layouts.tiling import Tiling
 
 FIRST_CAPABILITY = 80
 FIRST_FP8_CAPABILITY = 89
-# The shortlist is the model's favourite for each of these, as (M, N, K).
-LANDMARKS = ((8, 4096, 4096), (64, 4096, 4096), (512, 512, 512), (1024, 2048, 2048), (8192, 8192, 8192))
 
 
 class Portable(Family[PortableConfig]):
@@ -48,11 +46,14 @@ class Portable(Family[PortableConfig]):
         return space.search_space(kind_of(problem), gpu)
 
     def shortlist(self, problem: Problem, gpu: Gpu) -> Sequence[PortableConfig]:
-        return _shortlist(kind_of(problem), gpu)
+        return space.shortlist(kind_of(problem), gpu)
 
     def predict_us(self, configs: Sequence[PortableConfig], problem: Problem, gpu: Gpu) -> np.ndarray:
         kind = kind_of(problem)
         return np.array([cost.predict_us(geometry_of(config, kind, gpu), problem) for config in configs])
+
+    def tiling(self, config: PortableConfig, problem: Problem, gpu: Gpu) -> Tiling:
+        return geometry_of(config, kind_of(problem), gpu).tiling
 
     def kernels(self, config: PortableConfig, problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:
         geometry = geometry_of(config, kind_of(problem), gpu)
@@ -66,19 +67,13 @@ class Portable(Family[PortableConfig]):
         return Plan((Launch(kernel, grid, _parameters(problem, placement)),))
 
 
-@lru_cache(maxsize=256)
-def _shortlist(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
-    favourites = (FAMILY.ranked(replace(kind, m=m, n=n, k=k), gpu)[0][0] for m, n, k in LANDMARKS)
-    return tuple(dict.fromkeys(favourites))
-
-
 def _has_ragged_lines(geometry: Geometry, problem: Problem) -> bool:
     """Whether a slice of an aligned tensor ends inside a copy. Such copies take thrice the instructions."""
     tiles = ((geometry.a, problem.m), (geometry.b, problem.n))
     return any((problem.k if tile.k_major else rows) % tile.copy_elements for tile, rows in tiles)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _kernel(geometry: Geometry, ragged_lines: bool) -> Kernel:
     return Kernel(KERNEL_NAME, source(geometry, ragged_lines), geometry.gpu.arch, geometry.threads, geometry.smem_bytes)
 

@@ -63,6 +63,11 @@ class OperandTile:
         return CHUNK_BYTES // self.dtype.bytes if self.aligned else 1
 
     @property
+    def is_asynchronous(self) -> bool:
+        """cp.async moves no less than a word."""
+        return self.copy_elements * self.dtype.bytes >= REGISTER_BYTES
+
+    @property
     def copying_threads(self) -> int:
         return min(self.geometry.threads, self.rows * self.depth // self.copy_elements)
 
@@ -146,11 +151,16 @@ class Slab:
         return self.rows * self.cols * self.element_bytes
 
     @cached_property
-    def vectors(self) -> Access:
-        """What each thread stores to the output at once, and where in the row-major slab."""
-        problem, threads, elements = self.geometry.problem, self.geometry.threads, self.rows * self.cols
+    def output_elements(self) -> int:
+        """How many each thread stores at once."""
+        problem = self.geometry.problem
         widest = min(CHUNK_BYTES // problem.out_dtype.bytes, MAX_OUTPUT_VECTOR) if problem.out_aligned else 1
-        return _dealt(elements, min(widest, elements // threads), threads, self.element_bytes)
+        return min(widest, self.rows * self.cols // self.geometry.threads)
+
+    @cached_property
+    def vectors(self) -> Access:
+        """Where in the row-major slab each thread finds those."""
+        return _dealt(self.rows * self.cols, self.output_elements, self.geometry.threads, self.element_bytes)
 
     @cached_property
     def writes(self) -> Access:
@@ -220,7 +230,7 @@ class Geometry:
     def fragment_bytes(self) -> int:
         return self.a.fragment_bytes + self.problem.planes * self.b.fragment_bytes
 
-    @property
+    @cached_property
     def copies(self) -> int:
         return self.a.copies + self.problem.planes * self.b.copies
 

@@ -63,7 +63,7 @@ struct Fragments {
 DEVICE void multiply_tile(const Operands& operands, const Sizes& sizes, const Tile& tile, Accumulators& sums) {
   if (tile.k_begin == tile.k_end) return;
   Copiers copiers(operands, sizes, tile);
-  _Pragma("unroll 1") for (int stage = 0; stage < STAGES - 1; ++stage) {
+  NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) {
     copiers.copy<1>(stage * STAGE_BYTES, 0);
     copiers.commit();
   }
@@ -73,7 +73,7 @@ DEVICE void multiply_tile(const Operands& operands, const Sizes& sizes, const Ti
   Fragments fragments[2];
   u32 reading = 0, filling = (STAGES - 1) * STAGE_BYTES;
   fragments[0].load(reading, 0);
-  _Pragma("unroll 1") for (int tiles_left = ceil_div(tile.k_end - tile.k_begin, TILE_K); tiles_left > 0; --tiles_left) {
+  NO_UNROLL for (int tiles_left = ceil_div(tile.k_end - tile.k_begin, TILE_K); tiles_left > 0; --tiles_left) {
     UNROLL for (int step = 0; step < STEPS; ++step) {
       if (step == STEPS - 1) {
         // One barrier does two jobs: the next stage has arrived, and every warp has loaded the last of this one.

@@ -33,8 +33,8 @@ template <class Operand> class TileCopier {
       if (index * PARTS / Operand::COPIES != part) continue;
       const u32 to = shared_address<typename Operand::Writes>(tile_offset, index);
       const int bytes = line_left > 0 && index * Operand::LINE_STEP < lines_left ? valid_bytes : 0;
-      if constexpr (COPY_BYTES >= 4) copy_async<COPY_BYTES>(to, next, bytes);
-      else shared_at<Element>(to) = bytes ? *next : Element{};  // too small for cp.async
+      if constexpr (Operand::IS_ASYNCHRONOUS) copy_async<COPY_BYTES>(to, next, bytes);
+      else shared_at<Element>(to) = bytes ? *next : Element{};
       next += Operand::LINE_STEP * line_stride;
     }
   }

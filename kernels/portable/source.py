@@ -45,6 +45,7 @@ def _constants(geometry: Geometry) -> str:
         STEPS=config.tile_k // geometry.step_k,
         ATOMS_K=geometry.atoms_k,
         ATOM_SUMS=geometry.tiling.atom.values,
+        USES_FMA=uses_fma(problem),
         ROUNDS_TO_TF32=problem.dtype is DType.FP32 and not uses_fma(problem),
         GROUPED_M=problem.grouping is Grouping.M,
         GROUPED_K=problem.grouping is Grouping.K,
@@ -65,6 +66,7 @@ def _operand(tile: OperandTile) -> str:
             COPYING_THREADS=tile.copying_threads,
             COPIES=tile.copies,
             COPY_ELEMENTS=writes.width,
+            IS_ASYNCHRONOUS=tile.is_asynchronous,
             LINE_STEP=writes.width * tile.copying_threads // tile.line,
             ATOMS=tile.atoms,
             WORDS=tile.fragment_bytes // max(tile.dtype.bytes, 4),
@@ -119,14 +121,16 @@ def _multiply_atom(geometry: Geometry) -> str:
 
 
 def _outer_product(atom: MmaAtom) -> str:
+    """Along the rows to and fro, so that each FMA finds one of its factors left over from the one before."""
     assert atom.a and atom.b
     rows, cols = ([operand(0, value) for value in range(size(operand[1]))] for operand in (atom.a, atom.b))
-    places = (divmod(atom.accumulator(0, value), atom.rows) for value in range(atom.values))
-    return "".join(
-        f"sums[{value}] = fmaf(__uint_as_float(a[{rows.index(row)}]), __uint_as_float(b[{cols.index(col)}]), "
-        f"sums[{value}]);\n"
-        for value, (col, row) in enumerate(places)
-    )
+    sums = {atom.accumulator(0, value): f"sums[{value}]" for value in range(atom.values)}
+    lines = []
+    for i, row in enumerate(rows):
+        for j, col in sorted(enumerate(cols), reverse=i % 2 == 1):
+            total = sums[row + atom.rows * col]
+            lines.append(f"{total} = fmaf(__uint_as_float(a[{i}]), __uint_as_float(b[{j}]), {total});\n")
+    return "".join(lines)
 
 
 def _mma_sync(atom: MmaAtom, problem: Problem) -> str:

@@ -1,5 +1,7 @@
 """Which configs are legal, and which of those are worth searching."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import product
 
@@ -21,11 +23,22 @@ from tilewright.layouts.tiling import Tiling, tilings
 MAX_REGISTERS = 255
 MAX_SUM_REGISTERS = 128
 MAX_WARPS = 8  # more could not each have all of a thread's registers
-MAX_COPIES = 32  # a thread's copies for one stage are unrolled
+MAX_COPIES = 48  # a thread's copies for one stage are unrolled
 SIDES = (8, 16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
 STAGES = range(2, 9)
+SEARCHED_STAGES = (3, 4, 6)
 KNOB_VALUES = {"tile_m": SIDES, "tile_n": SIDES, "tile_k": SIDES, "warps_m": WARPS, "warps_n": WARPS, "stages": STAGES}
+
+# For untuned calls, which cannot wait for the space to be enumerated. Small tiles wait on memory, so they look further.
+_LADDER = (
+    PortableConfig(32, 32, stages=6),
+    PortableConfig(32, 64, stages=6),
+    PortableConfig(64, 64, stages=6),
+    PortableConfig(64, 128, stages=4),
+    PortableConfig(128, 128, warps_m=4, warps_n=2, stages=4),
+    PortableConfig(128, 256, warps_m=2, warps_n=4, stages=4),
+)
 
 
 def why_illegal(geometry: Geometry) -> str | None:
@@ -61,15 +74,34 @@ def _why_unmovable(name: str, tile: OperandTile) -> str | None:
 @lru_cache(maxsize=256)
 def search_space(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
     """The legal configs, with only the arrangement of warps that loads the fewest fragments for each tile."""
-    depths_bytes = (32, 64, 128) if uses_fma(kind) else (64, 128, 256)
     best: dict[tuple[int, ...], Geometry] = {}
-    for tiling, depth_bytes, stages in product(_tilings(atom_for(kind, gpu)), depths_bytes, (3, 4, 6)):
-        config = PortableConfig(tiling.rows, tiling.cols, depth_bytes // kind.dtype.bytes, *tiling.groups, stages)
+    for tiling, depth, stages in product(_tilings(atom_for(kind, gpu)), _depths(kind), SEARCHED_STAGES):
+        config = PortableConfig(tiling.rows, tiling.cols, depth, *tiling.groups, stages)
         geometry = geometry_of(config, kind, gpu)
         if not why_illegal(geometry):
             key = (config.tile_m, config.tile_n, config.tile_k, geometry.threads, stages)
             best[key] = min(best.get(key, geometry), geometry, key=lambda rival: rival.fragment_bytes)
     return tuple(best[key].config for key in sorted(best))
+
+
+@lru_cache(maxsize=256)
+def shortlist(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
+    """Each rung of the ladder that can be made legal, with the deepest pipeline that fits."""
+    rungs = (next(_legal_pipelines(rung, kind, gpu), None) for rung in _LADDER)
+    return tuple(filter(None, rungs))
+
+
+def _legal_pipelines(rung: PortableConfig, kind: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
+    shallow, usual, _ = _depths(kind)
+    for depth, stages in product((usual, shallow), (rung.stages, min(SEARCHED_STAGES))):
+        config = replace(rung, tile_k=depth, stages=stages)
+        if not why_illegal(geometry_of(config, kind, gpu)):
+            yield config
+
+
+def _depths(kind: Problem) -> tuple[int, ...]:
+    """FMAs take far more instructions for each byte, and the unrolled stage should stay in the instruction cache."""
+    return tuple(line_bytes // kind.dtype.bytes for line_bytes in ((32, 64, 128) if uses_fma(kind) else (64, 128, 256)))
 
 
 @cache

@@ -13,6 +13,8 @@ DEVICE void write_slab(const Accumulators& sums, int slab) {
       UNROLL for (int item = 0; item < Slab::WRITE_ELEMENTS; ++item) {
         const int value = item + Slab::WRITE_ELEMENTS * index;
         piece.items[item] = sums[plane][slab][value / ATOM_SUMS][value % ATOM_SUMS];
+        // Stored as they are, sums would need neighbouring registers, and so share a bank with B's in every FMA.
+        if constexpr (USES_FMA) piece.items[item] += 0.0f;
       }
       shared_at<Piece>(shared_address<Slab::Writes>(plane * Slab::BYTES, index)) = piece;
     }
@@ -50,12 +52,12 @@ DEVICE void store_vector(const Results& results, int batch, int row, int col, in
 
 // Shared memory must be free on entry, and is free again on return.
 DEVICE void store_tile(const Results& results, const Sizes& sizes, const Tile& tile, const Accumulators& sums) {
-  _Pragma("unroll 1") for (int slab = 0; slab < OperandA::ATOMS; ++slab) {
+  NO_UNROLL for (int slab = 0; slab < OperandA::ATOMS; ++slab) {
     UNROLL for (int known = 0; known < OperandA::ATOMS; ++known) {
       if (known == slab) write_slab(sums, known);  // registers cannot be indexed at run time
     }
     __syncthreads();
-    _Pragma("unroll 1") for (int turn = 0; turn < Slab::TURNS; ++turn) {
+    NO_UNROLL for (int turn = 0; turn < Slab::TURNS; ++turn) {
       const int place = Slab::place(threadIdx.x, turn);
       const int row = tile.row + slab * Slab::ROWS + place / TILE_N, col = tile.col + place % TILE_N;
       // A vector is inside the matrix or outside it, since an aligned output's rows are whole vectors.
