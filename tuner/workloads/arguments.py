@@ -9,9 +9,10 @@ import typer
 
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Major
+from tilewright.tuner.tables import remark
 from tilewright.tuner.workloads.reading import read_workloads
 from tilewright.tuner.workloads.settings import ReadSettings
-from tilewright.tuner.workloads.spelling import parse_dtype, parse_whole
+from tilewright.tuner.workloads.spelling import is_tf32, parse_dtype, parse_whole
 from tilewright.tuner.workloads.workload import Workload
 
 
@@ -37,7 +38,7 @@ def _option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 def _read(
     sources: Annotated[list[str], typer.Argument(metavar="WORKLOAD...", help="MxNxK, a built-in suite or a file.")],
-    dtype: Annotated[str | None, _option(help="Where the workload names none (bf16), and for a model.")] = None,
+    dtype: Annotated[str | None, _option(help="For a model, and where none is named.")] = None,
     a_major: Annotated[str, _option(metavar="k|m", help="A's axis of stride 1, where none is named.")] = "k",
     b_major: Annotated[str, _option(metavar="k|n", help="B's axis of stride 1, where none is named.")] = "k",
     tokens: Annotated[str, _option(metavar="M,...", help="Token counts, for a model's config.json.")] = "",
@@ -48,6 +49,7 @@ def _read(
 ) -> Workload:
     settings = ReadSettings(
         dtype=parse_dtype(dtype) if dtype else None,
+        tf32=is_tf32(dtype or ""),
         a_major=_major(a_major, "--a-major", Major.M),
         b_major=_major(b_major, "--b-major", Major.N),
         tokens=tuple(parse_whole(item, "--tokens") for item in _items(tokens)),
@@ -57,8 +59,8 @@ def _read(
         groups=_items(group),
     )
     workload = read_workloads(*sources, settings=settings)
-    for reason, count in workload.skipped.items():
-        typer.echo(f"Left out {count:,} {'call' if count == 1 else 'calls'}: {reason}.", err=True)
+    for sentence in workload.notes:
+        remark(sentence)
     return workload
 
 

@@ -9,6 +9,7 @@ from tilewright.kernels.problem import Major
 @dataclass(frozen=True, slots=True)
 class ReadSettings:
     dtype: DType | None = None  # else a model's own, else bf16
+    tf32: bool = False  # for every fp32 product, since a trace or a config.json cannot say
     a_major: Major = Major.K
     b_major: Major = Major.K
     tokens: tuple[int, ...] = ()  # the values of M for a model's layers

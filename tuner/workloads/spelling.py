@@ -9,7 +9,7 @@ from tilewright.kernels.errors import ArgumentError
 _OTHER_NAMES = {
     DType.BF16: "r_16bf",
     DType.FP16: "half f16 r_16f",
-    DType.FP32: "float f32 single r_32f",
+    DType.FP32: "float f32 single r_32f tf32",
     DType.FP64: "double f64 r_64f",
     DType.E4M3: "fp8 fp8_e4m3 float8_e4m3 r_8f_e4m3",
     DType.E5M2: "fp8_e5m2 r_8f_e5m2",
@@ -29,6 +29,11 @@ def parse_dtype(text: str) -> DType:
     if dtype := find_dtype(text):
         return dtype
     raise ArgumentError(f"Expected a dtype ({', '.join(DType)}), but got {text!r}.")
+
+
+def is_tf32(text: str) -> bool:
+    """People name it as a dtype, though it is a way to multiply fp32."""
+    return text.strip().lower() == "tf32"
 
 
 def parse_whole(text: str, name: str) -> int:

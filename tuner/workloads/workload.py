@@ -1,12 +1,18 @@
 """A workload: problems, each with how often it runs and, where a recording says so, how long it took."""
 
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 
-from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.errors import ArgumentError, ShapeError
+from tilewright.kernels.operands import operands
 from tilewright.kernels.problem import Problem
 
 MAX_PROBLEMS = 100_000
+MAX_OPERAND_BYTES = 1 << 40  # more than any card holds
+_MAX_NOTES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +28,8 @@ class Workload:
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self._entries: dict[tuple[str, Problem], Entry] = {}
-        self.skipped: dict[str, int] = {}  # calls that no kernel could take, by reason
+        self.name = ""  # the arguments that it was read from
+        self.notes: list[str] = []  # sentences on what the source held that is not here
         for entry in entries:
             self.add(entry)
 
@@ -32,21 +39,38 @@ class Workload:
             entry = replace(known, count=known.count + entry.count, time_us=_mean_time_us(known, entry))
         elif len(self) == MAX_PROBLEMS:
             raise ArgumentError(f"Expected at most {MAX_PROBLEMS:,} different problems in a workload, but got more.")
+        elif (size_bytes := _largest_operand_bytes(entry.problem)) > MAX_OPERAND_BYTES:
+            raise ShapeError(
+                f"Expected operands of at most 1 TiB, but {entry.problem} has one of {size_bytes:,} bytes."
+            )
         self._entries[key] = entry
 
-    def skip(self, reason: str, count: int = 1) -> None:
-        self.skipped[reason] = self.skipped.get(reason, 0) + count
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes and len(self.notes) < _MAX_NOTES:
+            self.notes.append(sentence)
 
     def extend(self, other: "Workload") -> None:
+        self.name = f"{self.name} {other.name}".strip()
         for entry in other:
             self.add(entry)
-        for reason, count in other.skipped.items():
-            self.skip(reason, count)
+        for sentence in other.notes:
+            self.note(sentence)
+
+    def only(self, groups: Collection[str]) -> "Workload":
+        known = dict.fromkeys(entry.group for entry in self)
+        if unknown := [group for group in groups if group not in known]:
+            raise ArgumentError(f"Expected one of the groups ({', '.join(known)[:400]}), but got {unknown[0]!r}.")
+        return self.with_entries(entry for entry in self if entry.group in groups)
+
+    def with_entries(self, entries: Iterable[Entry]) -> "Workload":
+        changed = Workload(entries)
+        changed.name, changed.notes = self.name, list(self.notes)
+        return changed
 
     def merged(self) -> "Workload":
         """One entry for each problem, under the first group that held it."""
         groups: dict[Problem, str] = {}
-        return Workload(replace(entry, group=groups.setdefault(entry.problem, entry.group)) for entry in self)
+        return self.with_entries(replace(entry, group=groups.setdefault(entry.problem, entry.group)) for entry in self)
 
     def by_cost(self, estimate_us: Callable[[Problem], float]) -> list[Entry]:
         """One entry for each problem, the costliest first. `estimate_us` stands in where no time was recorded."""
@@ -55,6 +79,13 @@ class Workload:
     @property
     def problems(self) -> list[Problem]:
         return list(dict.fromkeys(entry.problem for entry in self))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a JSON table, which every command reads back to the same entries."""
+        from tilewright.tuner.workloads.formats.rows import row_of_entry
+
+        rows = ",\n".join(json.dumps(row_of_entry(entry)) for entry in self)
+        Path(path).write_text(f"[\n{rows}\n]\n")
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries.values())
@@ -70,3 +101,7 @@ def _mean_time_us(first: Entry, second: Entry) -> float | None:
     if first.time_us is None or second.time_us is None:
         return first.time_us or second.time_us
     return (first.time_us * first.count + second.time_us * second.count) / (first.count + second.count)
+
+
+def _largest_operand_bytes(problem: Problem) -> int:
+    return max(operand.bytes for operand in operands(problem).values() if operand)

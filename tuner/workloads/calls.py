@@ -1,0 +1,99 @@
+"""A call as a file or a recording describes it, and the problem that `ops` would look up for the same call."""
+
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+from tilewright.kernels import posing
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.errors import ArgumentTypeError, UnsupportedError
+from tilewright.kernels.problem import SCALE_BLOCK, Problem
+from tilewright.tuner.workloads.spelling import find_dtype
+from tilewright.tuner.workloads.workload import Entry, Workload
+
+
+class Tensor(NamedTuple):
+    """A tensor without its data. The dtype is as the source spelled it, and may be one that we lack."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # None: contiguous
+    address: int = 0
+
+    @classmethod
+    def dense(cls, dtype: str, *shape: int) -> Self:
+        return cls(dtype, shape)
+
+    @classmethod
+    def matrix(
+        cls,
+        dtype: str,
+        rows: int,
+        cols: int,
+        row_major: bool = True,
+        batch: int = 1,
+        pitch: int = 0,
+        batch_stride: int | None = None,
+    ) -> Self:
+        """`pitch` is the stride of the slower axis. It and the batch's stride are dense unless given."""
+        line, lines = (cols, rows) if row_major else (rows, cols)
+        pitch = pitch or line
+        strides = (pitch, 1) if row_major else (1, pitch)
+        if batch == 1:
+            return cls(dtype, (rows, cols), strides)
+        return cls(dtype, (batch, rows, cols), (pitch * lines if batch_stride is None else batch_stride, *strides))
+
+    def view(self) -> posing.View:
+        if self.strides is None:
+            return posing.View.dense(_dtype(self.dtype), *self.shape)
+        return posing.View(_dtype(self.dtype), self.shape, self.strides, self.address)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """The arguments of `posing.problem_of`."""
+
+    a: Tensor
+    b: Tensor
+    c: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    bias: Tensor | None = None
+    activation: str | None = None
+    gated: bool = False
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    fast_accum: bool = False
+    offsets: Tensor | None = None
+    out: Tensor | None = None
+    out_dtype: str | None = None
+    tf32: bool = False
+
+
+def scales(mode: str, m: int, n: int, k: int) -> dict[str, Any]:
+    """A call's `scale_a` and `scale_b`, for each `tensor`, `row` or `block`."""
+    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    of_a, of_b = {"tensor": ((), ()), "row": ((m, 1), (1, n)), "block": ((m, k_blocks), (k_blocks, n_blocks))}[mode]
+    return {"scale_a": Tensor(DType.FP32, of_a), "scale_b": Tensor(DType.FP32, of_b)}
+
+
+def add_call(workload: Workload, call: Call, count: int = 1, group: str = "", time_us: float | None = None) -> None:
+    """A call that no kernel could take leaves a note."""
+    try:
+        workload.add(Entry(problem_of(call), count, group, time_us))
+    except (UnsupportedError, ArgumentTypeError) as error:
+        workload.note(f"Some calls were left out: {error}")
+
+
+@lru_cache(maxsize=4096)
+def problem_of(call: Call) -> Problem:
+    given = {field.name: getattr(call, field.name) for field in fields(call)}
+    given |= {name: value.view() for name, value in given.items() if isinstance(value, Tensor)}
+    given["out_dtype"] = _dtype(call.out_dtype) if call.out_dtype else None
+    return posing.problem_of(**given)
+
+
+def _dtype(name: str) -> DType:
+    if dtype := find_dtype(name):
+        return dtype
+    raise UnsupportedError(f"No kernel takes the dtype {name[:40]}.")

@@ -1,0 +1,81 @@
+"""`tuner.record()`: the matmuls of a real run, torch's and ours."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
+from tilewright.operators import counting
+from tilewright.tuner.workloads.aten import ATEN_PRODUCTS, aten_call
+from tilewright.tuner.workloads.calls import Tensor, add_call
+from tilewright.tuner.workloads.workload import Entry, Workload
+
+# Autograd splits these into products before a mode sees them, but not under `inference_mode`.
+_WRAPPERS = {"linear", "matmul", "linalg_matmul", "einsum", "tensordot", "inner", "linalg_multi_dot"}
+
+
+@contextmanager
+def record() -> Iterator[Workload]:
+    """Yields a workload that fills with every matmul inside the block, in backward passes too.
+
+    The tensors may be on any device, `meta` included. `workload.save(path)` writes a file for the commands.
+    """
+    recorder = _Recorder()
+    with counting.observing(recorder.see_ours), recorder:
+        yield recorder.workload
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.workload = Workload()
+        self._lock = threading.Lock()  # each GPU has a thread of its own for backward passes
+
+    def see_ours(self, problem: Problem) -> None:
+        with self._recording():
+            self.workload.add(Entry(problem))
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        if any(each.is_nested or each.layout is not torch.strided for each in tensors):
+            return func(*args, **kwargs)
+        if (name in ATEN_PRODUCTS or name in _WRAPPERS) and any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a subclass such as DTensor unwraps first, and its local product comes back here
+        if name in _WRAPPERS and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if name in ATEN_PRODUCTS:
+            rest = [kwargs.get(each.name, each.default_value) for each in func._schema.arguments[len(args) :]]
+            call = aten_call(name, [_described(each) for each in (*args, *rest)])
+            with self._recording():
+                add_call(self.workload, replace(call, tf32=torch.backends.cuda.matmul.fp32_precision == "tf32"))
+        return result
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        """A workload's limits must not end the user's run."""
+        with self._lock:
+            try:
+                yield
+            except ArgumentError as error:
+                self.workload.note(f"A call was left out: {error}")
+
+
+def _described(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        misalignment = argument.storage_offset() * argument.itemsize % ALIGNMENT_BYTES
+        return Tensor(str(argument.dtype), tuple(argument.shape), argument.stride(), int(misalignment))
+    return argument
