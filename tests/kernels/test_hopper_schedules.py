@@ -1,0 +1,76 @@
+"""Every schedule of the Hopper kernel, pinned, on shapes that end inside a tile along each axis."""
+
+import pytest
+from harness import Case, check
+
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.tuner.workloads.fusions import with_fusion
+
+SMALL = {"tile_m": 16, "tile_n": 64, "tile_k": 128, "stages": 3, "swap": True, "direct_store": True}
+MEDIUM = {"tile_m": 64, "tile_n": 96, "tile_k": 64, "stages": 3}
+LARGE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 3, "consumers": 2}
+FP8 = LARGE | {"tile_k": 128}
+
+SCHEDULES = {
+    "two CTAs on an SM": SMALL | {"ctas_per_sm": 2, "prefetch": 1, "evict_first": True},
+    "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256},
+    "ping-pong": LARGE | {"tile_m": 64, "pingpong": True, "cluster_n": 2, "signal": 2},
+    "three consumers, swapped": LARGE | {"tile_m": 104, "tile_n": 192, "consumers": 3, "swap": True, "signal": 0},
+    "two instructions wide": LARGE | {"tile_n": 320},
+    "cluster of 8": MEDIUM | {"cluster_m": 4, "cluster_n": 2},
+    "split in a cluster": SMALL | {"cluster_k": 3},
+    "stream-K": MEDIUM | {"stream_k": 4, "cluster_n": 2},
+    "slices": LARGE | {"slices": 4},
+}
+
+
+def ragged(m=264, n=328, k=456, **rest):
+    return Problem.of(m, n, k, **rest)
+
+
+KINDS = {
+    "A along M": (ragged(a_major="m", dtype="fp16"), LARGE | {"cluster_n": 2}),
+    "both transposed, swapped": (ragged(a_major="m", b_major="n"), MEDIUM | {"tile_m": 96, "tile_n": 64, "swap": True}),
+    "unaligned": (ragged(131, 203, 157, b_major="n"), LARGE),
+    "batched, to fp32": (ragged(72, 136, 200, batch=5, out_dtype="fp32"), MEDIUM | {"stream_k": 2}),
+    "tf32": (ragged(dtype="fp32", precision=Precision.TF32), MEDIUM | {"tile_k": 32}),
+    "int8": (ragged(k=464, dtype="int8"), FP8),
+    "FP8 row scales": (with_fusion(ragged(k=464, dtype="e4m3", b_dtype="e5m2"), "row_scales"), FP8),
+    "FP8 block scales": (ragged(k=464, dtype="e4m3", block_scaled=True), FP8),
+    "FP8 block scales, swapped": (ragged(20, k=464, dtype="e4m3", block_scaled=True), SMALL | {"cluster_k": 2}),
+    "residual": (with_fusion(ragged(), "bias_residual"), LARGE),
+    "sliced GELU": (with_fusion(ragged(20, 72), "bias_gelu"), SMALL | {"slices": 2}),
+    "gated": (with_fusion(ragged(), "gated_silu"), LARGE | {"cluster_m": 2}),
+    "gated, swapped": (with_fusion(ragged(20), "gated_silu"), SMALL | {"tile_n": 128}),
+    "grouped": (ragged(batch=5, grouping=Grouping.M), LARGE | {"cluster_n": 2}),
+}
+
+
+@pytest.mark.parametrize("knobs", SCHEDULES.values(), ids=SCHEDULES)
+@pytest.mark.parametrize("m", [5, 264])
+def test_a_schedule_is_exact(card, knobs, m):
+    check(HopperConfig(**knobs), ragged(m), card)
+
+
+@pytest.mark.parametrize("knobs", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_schedule_is_exact_on_few_sms(card, knobs):
+    """So that every CTA takes several tiles, and the ring wraps across them."""
+    check(HopperConfig(**knobs), ragged(650, 520, 264 + 128), card, sm_limit=8)
+
+
+@pytest.mark.parametrize(("problem", "knobs"), KINDS.values(), ids=KINDS)
+def test_a_kind_of_problem_is_right(card, problem, knobs):
+    check(HopperConfig(**knobs), problem, card)
+
+
+def test_overlapping_tiles_do_not_add_a_residual_twice(card):
+    problem, knobs = KINDS["residual"]
+    residual = next(f"in{place}" for place, given in enumerate(problem.epilogue.inputs) if given.kind.has_rows)
+    Case(problem, card, in_place=residual).check(HopperConfig(**knobs))
+
+
+@pytest.mark.parametrize("ends", [[0, 0, 264, 264, 264], [1, 2, 3, 130, 200]])
+def test_groups_may_be_empty_and_may_stop_short(card, ends):
+    problem, knobs = KINDS["grouped"]
+    Case(problem, card, ends=ends).check(HopperConfig(**knobs))
