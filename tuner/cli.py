@@ -1,6 +1,7 @@
 """The `tilewright` command. Each subcommand is the function, or Typer app, of its own name in `commands/`."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -9,7 +10,7 @@ import typer
 
 from tilewright.kernels.errors import TilewrightError
 
-COMMANDS = ("tune", "bench", "shapes", "explain", "warmup", "store", "dashboard", "layout", "doctor")
+COMMANDS = ("tune", "bench", "sweep", "shapes", "explain", "warmup", "store", "dashboard", "layout", "doctor")
 USER_MISTAKE = 2
 _UsageError: Any = typer.BadParameter.__base__  # click's, which some releases of typer import and others carry inside
 
@@ -29,6 +30,7 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line and returns its exit status. Only the command that was named is imported."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # a source line tells a user nothing
     app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
     try:
         return app(words, prog_name="tilewright", standalone_mode=False) or 0

@@ -1,0 +1,124 @@
+"""`tilewright bench`, on a fake card."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from fake_card import CUBLASLT_US, EPILOGUE_US, GOOD, KEY, NO_PDL_US, PROBLEM, QUICK_TORCH_M, THAT, TORCH_US, time_us
+
+from tilewright.kernels.errors import CompileError
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.operators import dispatch
+from tilewright.results import Record
+from tilewright.results.runs import Run
+from tilewright.tuner.bench.lineup import PLAIN, Contest, Lineup, plain_problem
+from tilewright.tuner.bench.running import bench_each
+from tilewright.tuner.measure.methods import SUSTAINED
+from tilewright.tuner.tuning.effort import Effort
+from tilewright.tuner.tuning.problems import Task, tune_each
+from tilewright.tuner.workloads import Entry, read_workloads
+
+
+def workload(tmp_path, *rows):
+    path = tmp_path / "shapes.csv"
+    path.write_text("\n".join(["group,m,n,k,dtype,epilogue", *rows]))
+    return path
+
+
+def saved_run():
+    (run,) = Run.read_all(dispatch.home().runs)
+    return run
+
+
+def test_a_row_holds_every_peer_of_one_race(worker, command):
+    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+    (printed,) = json.loads(command("bench", "32x64x64", "--format", "json").out)
+    (row,) = saved_run().measurements
+    assert (row.config, row.origin) == (GOOD, "tuned")
+    expected_us = time_us(GOOD), time_us(GOOD) + NO_PDL_US, TORCH_US, min(filter(None, CUBLASLT_US))
+    assert (row.time_us, row.no_pdl_us, row.torch_us, row.cublaslt_us) == pytest.approx(expected_us)
+    assert 1e-3 < row.error < 1.1 * row.torch_error < 3e-3
+    assert printed["over_torch"] == pytest.approx(TORCH_US / time_us(GOOD))
+
+
+def test_losses_wrong_results_and_unsupported_shapes_are_listed(worker, command, tmp_path):
+    dispatch.home().store.add(Record(KEY, THAT["is 5% off"], 1.0, 2.0))
+    rows = "a,32,64,64,bf16,", f"a,{QUICK_TORCH_M},128,64,bf16,", "b,8,8,8,int32,", "b,4096,4096,4096,bf16,"
+    printed = command("bench", workload(tmp_path, *rows))
+    assert "Unsupported: 32x64x64 bf16. Wrong result" in printed.err
+    assert f"Loss: {QUICK_TORCH_M}x128x64 bf16 runs at 0." in printed.err
+    assert "Unsupported: 8x8x8 int32. No family takes" in printed.err
+    assert "Unsupported: 4096x4096x4096 bf16. Measuring it takes" in printed.err
+    assert [(it.group, it.unsupported, it.losses) for it in saved_run().by_group()] == [("a", 1, 1), ("b", 2, 0)]
+    assert "worst_over_torch" in printed.out
+
+
+def test_torch_counts_only_with_fallback(worker, command, tmp_path):
+    dispatch.home().store.add(Record(KEY, GOOD, 2.0, 1.0))
+    for flags, config, expected_us in [([], GOOD, time_us(GOOD)), (["--fallback"], None, TORCH_US)]:
+        command("bench", "32x64x64", "--output", tmp_path / "run.json", *flags)
+        (row,) = Run.read(tmp_path / "run.json").measurements
+        assert (row.config, row.time_us) == (config, pytest.approx(expected_us))
+
+
+def test_a_kernel_that_is_rejected_is_passed_over(worker, monkeypatch):
+    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+
+    def get(self, kernel):
+        if "wgmma" not in kernel.source:
+            raise CompileError("it spills")
+
+    monkeypatch.setattr(CubinCache, "get", get)
+    (contest,) = bench_each(worker, [Entry(PROBLEM)])
+    assert (contest.own.config.family, contest.own.origin) == ("hopper", "model")
+
+
+@pytest.mark.parametrize(("epilogue", "n"), [("gated_silu", 32), ("bias_gelu", 64)])
+def test_fused_work_races_our_plain_product(worker, tmp_path, epilogue, n):
+    (entry,) = read_workloads(workload(tmp_path, f"f,32,{n},64,bf16,{epilogue}"))
+    assert plain_problem(entry.problem) == PROBLEM
+    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+    (contest,) = bench_each(worker, [entry])
+    assert contest.own.others_us == pytest.approx({PLAIN: time_us(GOOD)})
+    assert contest.own.time_us == pytest.approx(time_us(contest.own.config) + EPILOGUE_US)
+    assert contest.own.cublaslt_us is None
+
+
+def test_a_record_and_its_row_can_come_from_one_race(worker):
+    (tuned,) = tune_each(worker, [Task(KEY, Effort(trials=3), Lineup())])
+    row = Contest.of(Entry(PROBLEM), KEY, H100, tuned.record.config, tuned.standings).own
+    assert (row.time_us, row.torch_us, row.origin) == (tuned.record.time_us, tuned.record.torch_us, "tuned")
+    assert row.no_pdl_us == pytest.approx(row.time_us + NO_PDL_US)
+
+
+def test_sustained_load_is_named_in_the_run(worker, command, monkeypatch):
+    monkeypatch.setattr("tilewright.tuner.commands.bench.SUSTAINED", replace(SUSTAINED, block_s=0.005))
+    command("bench", "32x64x64", "--sustained")
+    run = saved_run()
+    assert "blocks of 0.005 s" in run.method
+    assert run.measurements[0].torch_us == pytest.approx(TORCH_US)
+
+
+def test_compare_fails_on_a_regression_alone(worker, command, tmp_path):
+    path = tmp_path / "old.json"
+    command("bench", "32x64x64", "--output", path)
+    assert "None of the 1 problems" in command("bench", "32x64x64", "--compare", path).err
+    old = Run.read(path)
+    replace(old, measurements=(replace(old.measurements[0], time_us=old.measurements[0].time_us / 1.1),)).write(path)
+    assert "Regression: 32x64x64 bf16: slower" in command("bench", "32x64x64", "--compare", path, status=1).err
+    assert "share a problem" in command("bench", "8x8x8", "--compare", path, status=2).err
+    assert "missing.json" in command("bench", "8x8x8", "--compare", tmp_path / "missing.json", status=2).err
+
+
+def test_an_interrupted_run_keeps_its_rows(worker, command, monkeypatch):
+    load = worker.load
+
+    def interrupted(key):
+        if key.problem.m == 40:
+            raise KeyboardInterrupt
+        load(key)
+
+    monkeypatch.setattr(worker, "load", interrupted)
+    command("bench", *(f"{m}x64x64" for m in (8, 16, 32, 40)), status=130)
+    assert [row.problem.m for row in saved_run().measurements] == [8, 16, 32]

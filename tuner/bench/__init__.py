@@ -1,0 +1,1 @@
+"""Benchmarks: who races whom, the rows that come of it, and their tables."""

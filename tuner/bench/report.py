@@ -1,0 +1,68 @@
+"""A benchmark's tables: by problem, by group, and what went badly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.results.runs import Measurement, Summary, mean_ratio
+from tilewright.tuner.bench.lineup import Contest
+
+Row = dict[str, Any]
+
+ERROR_ALLOWANCE = 1.1  # times torch's error
+
+
+def line(it: Measurement) -> str:
+    if not it.time_us:
+        return f"{it.problem}: unsupported"
+    return f"{it.problem}: {it.time_us:.1f} us" + (f", {it.over_torch:.2f}x torch's speed" if it.over_torch else "")
+
+
+def problem_row(it: Measurement) -> Row:
+    row: Row = {"group": it.group, "problem": str(it.problem)}
+    figures = "time_us tflops torch_us over_torch cublaslt_us over_cublaslt no_pdl_us no_pdl_over_torch"
+    row |= {name: getattr(it, name) for name in figures.split()}
+    row |= {f"{_word(name)}_us": time_us for name, time_us in it.others_us.items()}
+    row |= {name: getattr(it, name) for name in ("noise", "error", "torch_error", "origin")}
+    return row | {"config": str(it.config or "torch") if it.time_us else None, "unsupported": it.unsupported}
+
+
+def group_rows(contests: Sequence[Contest]) -> list[Row]:
+    """Geometric means of each peer's time over our kernels', and of torch's over what dispatch runs by default."""
+    groups: dict[str, list[Contest]] = {}
+    for contest in contests:
+        groups.setdefault(contest.own.group, []).append(contest)
+    rows = [_group_row(group or "(none)", members) for group, members in groups.items()]
+    return [*rows, _group_row("all", contests)] if len(rows) > 1 else rows
+
+
+def _group_row(group: str, contests: Sequence[Contest]) -> Row:
+    own, dispatched = [contest.own for contest in contests], [contest.dispatched for contest in contests]
+    ours, default = Summary.of(group, own), Summary.of(group, dispatched)
+    names = "group problems unsupported over_torch over_cublaslt no_pdl_over_torch worst_over_torch losses"
+    row = {name: getattr(ours, name) for name in names.split()}
+    for peer in dict.fromkeys(name for it in own for name in it.others_us):
+        row[f"over_{_word(peer)}"] = mean_ratio(it.others_us.get(peer, 0) / it.time_us for it in own if it.time_us)
+    return row | {
+        "dispatch_over_torch": default.over_torch,
+        "dispatch_worst": default.worst_over_torch,
+        "dispatch_ours": sum(bool(it.config and it.time_us) for it in dispatched),
+    }
+
+
+def complaints(rows: Sequence[Measurement]) -> list[str]:
+    """A line for each problem that is unsupported, that loses to a peer, or whose error is larger than torch's."""
+    lines = [f"Unsupported: {it.problem}. {it.unsupported}" for it in rows if it.unsupported]
+    for it in sorted(rows, key=lambda it: it.over_torch or 0):
+        ratios = {"torch": it.over_torch, "cuBLASLt": it.over_cublaslt}
+        if lost := [f"{ratio:.3f} of {peer}'s speed" for peer, ratio in ratios.items() if ratio and ratio < 1]:
+            lines.append(f"Loss: {it.problem} runs at {' and '.join(lost)}.")
+    for it in rows:
+        if it.error and it.torch_error is not None and it.error > ERROR_ALLOWANCE * it.torch_error:
+            lines.append(
+                f"Less accurate: {it.problem} has an error of {it.error:.2e}, and torch of {it.torch_error:.2e}."
+            )
+    return lines
+
+
+def _word(name: str) -> str:
+    return name.lower().replace(" ", "_").replace(".", "_")

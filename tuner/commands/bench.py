@@ -1,0 +1,91 @@
+"""`tilewright bench`: race the kernels that dispatch chooses against torch and cuBLASLt."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.kernels.errors import ArgumentError
+from tilewright.operators import dispatch
+from tilewright.results import comparison
+from tilewright.results.runs import Run
+from tilewright.tuner.bench import report
+from tilewright.tuner.bench.lineup import TORCH_ALONE, Contest, Lineup
+from tilewright.tuner.bench.running import bench_each, run_of
+from tilewright.tuner.measure.methods import RACE, SUSTAINED
+from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.progress import Progress
+from tilewright.tuner.tables import Format, FormatOption, print_table, remark
+from tilewright.tuner.workloads import Workload
+from tilewright.tuner.workloads.arguments import takes_workload
+
+_LEFT_TO_CSV = ("noise", "no_pdl_us", "cublaslt_us", "unsupported")
+
+
+@takes_workload
+def bench(
+    workload: Workload,
+    fallback: Annotated[
+        bool, typer.Option("--fallback", help="Count torch's time where dispatch picks torch.")
+    ] = False,
+    sustained: Annotated[bool, typer.Option("--sustained", help="Race torch in blocks of 2 s, with no rests.")] = False,
+    compiled: Annotated[bool, typer.Option("--compiled", help="Race torch.compile on work with an epilogue.")] = False,
+    compare: Annotated[Path | None, typer.Option(metavar="OLD", help="Exit with 1 if slower than this run.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run here, not in the home.")] = None,
+    style: FormatOption = Format.TABLE,
+) -> None:
+    """Time our kernels, torch and the best of cuBLASLt's proposals in one race a problem, and save the run."""
+    old = Run.read(compare) if compare else None
+    if old and not {row.problem for row in old.measurements} & set(workload.problems):
+        raise ArgumentError(f"Expected {compare} to share a problem with this workload, but it has none of them.")
+    lineup, method = (TORCH_ALONE, SUSTAINED) if sustained else (Lineup(compiled=compiled), RACE)
+    label = f"{workload.name}{' sustained' * sustained}{' with fallback' * fallback}"
+    contests: list[Contest] = []
+    with Worker() as worker:
+        run, progress = run_of(worker, label, [], method), Progress(len(workload))
+        path = output or dispatch.home().runs / run.file_name
+        try:
+            for contest in bench_each(worker, workload, lineup, method):
+                contests.append(contest)
+                row = contest.dispatched if fallback else contest.own
+                run = replace(run, measurements=(*run.measurements, row))
+                if len(contests).bit_count() == 1:  # ever more rarely, since each write holds all the rows
+                    run.write(path)
+                progress.advance(report.line(row))
+        finally:
+            if contests:
+                run.write(path)
+    _show(run, contests, style)
+    remark(f"Measured on {run.gpu.name}: {run.method}. The run is in {path}.")
+    if old:
+        _compare(old, run)
+
+
+def _show(run: Run, contests: list[Contest], style: Format) -> None:
+    rows = list(map(report.problem_row, run.measurements))
+    if style is Format.TABLE:
+        print_table(rows, columns=[name for name in _used(rows) if name not in _LEFT_TO_CSV])
+        print()
+        groups = report.group_rows(contests)
+        print_table(groups, columns=_used(groups), title="Geometric means of each peer's time over ours")
+    else:
+        print_table(rows, style)
+    for line in report.complaints(run.measurements):
+        remark(line)
+
+
+def _used(rows: list[report.Row]) -> list[str]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [name for name in names if any(row.get(name) not in (None, "") for row in rows)]
+
+
+def _compare(old: Run, new: Run) -> None:
+    if (old.gpu.name, old.method) != (new.gpu.name, new.method):
+        remark(f"The old run was measured otherwise, on {old.gpu.name}: {old.method}.")
+    changes = comparison.compare(old, new)
+    for change in changes.regressions:
+        remark(f"Regression: {change}")
+    if changes.regressions:
+        raise typer.Exit(1)
+    remark(f"None of the {len(changes.problems)} problems in both runs regressed beyond the noise.")

@@ -1,0 +1,1 @@
+"""Checking and timing on a GPU. A `Rig` does the work, inside the process that a `Worker` looks after."""

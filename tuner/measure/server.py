@@ -1,0 +1,60 @@
+"""The measuring process's side of the pipe: one answer, a value or an error, to each request."""
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.kernels.errors import SetupError
+from tilewright.kernels.family import GENERATED, family
+from tilewright.kernels.runtime import nvrtc
+from tilewright.results.files import installed_versions
+from tilewright.tuner.measure.card import Card
+from tilewright.tuner.measure.errors import CrashError, MeasurementError, one_line
+from tilewright.tuner.measure.rig import Rig
+
+
+def serve(pipe: Any, open_card: Callable[[], Card]) -> None:
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    try:
+        card = open_card()
+        versions = installed_versions(nvrtc=".".join(map(str, nvrtc.version())), **card.versions())
+    except Exception as error:
+        pipe.recv()
+        pipe.send(error if isinstance(error, SetupError) else SetupError(f"The GPU cannot be used. {one_line(error)}"))
+        return
+    for name in GENERATED:
+        family(name)  # an import during a trial could pass for a hang
+    gc.disable()  # a collection could stall a timed burst, or destroy one graph during another's capture
+    gc.freeze()
+    rig: Rig | None = None
+    while True:
+        try:
+            request, *arguments = pipe.recv()
+        except (EOFError, OSError):
+            return
+        answer: Any
+        try:
+            if request == "describe":
+                answer = card.driver.gpu, versions
+            elif request == "load":
+                rig = None  # its memory goes first
+                gc.collect()
+                gc.freeze()  # what is left is kernels, which stay
+                rig = Rig(card, *arguments)
+                answer = rig.pace_us
+            else:
+                answer = getattr(rig, request)(*arguments)
+        except Exception as error:
+            reason = one_line(error)
+            answer = MeasurementError(reason) if card.is_alive() else CrashError(f"It trapped. {reason}")
+        pipe.send(answer)
+
+
+def _follow_parent(parent: int) -> None:
+    """A killed parent must not leave a kernel spinning on the card."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
