@@ -123,6 +123,9 @@ def describe(
         if changed := {name: _value(given, name) for name, given in inputs if not isinstance(given, _READY)}:
             epilogue = epilogue(**changed)
     a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    for name, factor in (("alpha", alpha), ("beta", beta)):
+        if isinstance(factor, complex) and not a.is_complex():
+            raise ArgumentTypeError(f"Expected {name} to be real, as a is, but got {factor}.")
     formula, operands, outputs, returns_tuple = compose(
         a, b, None if c is None else _value(c, "c"),
         alpha=_value(alpha, "alpha"), beta=_value(beta, "beta"), bias=None if bias is None else _value(bias, "bias"),
@@ -148,7 +151,7 @@ def _value(given: Any, name: str) -> Any:
         return given
     if isinstance(given, Number):  # NumPy's, for one
         return float(given) if isinstance(given, Real) else given
-    return as_tensor(given, name)
+    return as_tensor(given, name, "a number, a tensor")
 
 
 def _expect(name: str, given: Any, kind: type, expected: str) -> None:

@@ -11,11 +11,11 @@ import torch
 from torch.nn import functional
 
 from tilewright.kernels.epilogue.on_torch import evaluate
-from tilewright.kernels.epilogue.program import Program, Step, Term
+from tilewright.kernels.epilogue.program import IDENTITY, Program, Step, Term
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands, inputs_of
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
-from tilewright.operators.form import FP8_DTYPES
+from tilewright.operators.form import FP8_DTYPES, OPERAND_DTYPES
 
 Outputs = tuple[torch.Tensor, ...]
 Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -68,6 +68,8 @@ def _run(
     else:
         multiply = multiply or partial(_product, operands=operands, out_dtype=out_dtype)
         planes = [multiply(a, operands[slot]) for slot in B_SLOTS[: program.accumulators]]
+    if program != IDENTITY and a.dtype not in OPERAND_DTYPES:  # wide integers would not survive fp32
+        planes = [plane.to(torch.promote_types(plane.dtype, torch.float64)) for plane in planes]
     outputs = evaluate(program, planes, inputs)
     # An output must not share memory with an input, or with the other output.
     shared = [term in (*program.input_names, *program.results[:index]) for index, term in enumerate(program.results)]

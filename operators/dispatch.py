@@ -20,6 +20,8 @@ from tilewright.results.record import Key, Record
 NEAR = 4  # a winner says little about an M more than this many times larger or smaller
 NEIGHBOURS_EACH_SIDE = 2
 
+Times = dict[Config, float]  # predicted microseconds
+
 _home_at = lru_cache(maxsize=16)(Home.at)
 
 
@@ -79,7 +81,7 @@ class _Search:
         self._stores = {Origin.TUNED: home(options).store, Origin.SHIPPED: SHIPPED.store}
         key = key_of(problem, gpu, options)
         # A winner of the normal mode serves batch-invariant calls too, if it keeps K whole.
-        self._keys = list(dict.fromkeys([key, replace(key, batch_invariant=False)]))
+        self._keys = [key, replace(key, batch_invariant=False)] if key.batch_invariant else [key]
 
     def choices(self) -> Iterator[Choice]:
         for origin, store in self._stores.items():
@@ -87,8 +89,12 @@ class _Search:
                 if (record := store.find(key, self._gpu)) and self._allows(record.config):
                     yield self._measured(record, origin)
         neighbours = self._neighbours()
-        yield from self._nearest(neighbours)
-        yield from self._modelled(torch_may_win=self._torch_may_win and not neighbours)
+        shortlist = list(filter(self._allows, self._preferred.shortlist(self._problem, self._gpu)))
+        times_us = self._predict_us([*shortlist, *(record.config for record in neighbours)])
+        shortlist.sort(key=times_us.__getitem__)
+        yield from self._nearest(neighbours, times_us, min(map(times_us.__getitem__, shortlist), default=math.inf))
+        for config in shortlist:
+            yield from self._modelled(config, times_us[config], self._torch_may_win and not neighbours)
 
     def _allows(self, config: Config) -> bool:
         """Families add in different orders, so the bits of a row are the same only within one."""
@@ -115,42 +121,30 @@ class _Search:
         least, most = sorted((record.key.problem.m, self._problem.m))
         return most / least
 
-    def _nearest(self, neighbours: Sequence[Record]) -> Iterator[Choice]:
-        if not neighbours:
-            return
-        ranked = sorted(((self._predict_us(record.config), record) for record in neighbours), key=_first)
+    def _nearest(self, neighbours: Sequence[Record], times_us: Times, shortlisted_us: float) -> Iterator[Choice]:
         # Between two winners their kernels suffice, which keeps the set of kernels small. Past the last, they may not.
         between = len({record.key.problem.m < self._problem.m for record in neighbours}) == 2
-        own_us = math.inf if between else self._shortlisted()[0][0]
-        for predicted_us, record in ranked:
-            at = record.key.problem
-            if predicted_us > rival.MODEL_ERROR * own_us:
+        for record in sorted(neighbours, key=lambda record: times_us[record.config]):
+            m, predicted_us = record.key.problem.m, times_us[record.config]
+            if not between and predicted_us > rival.MODEL_ERROR * shortlisted_us:
                 return
             if self._torch_may_win and all(each.torch_won for each in neighbours[:2]):
                 reason = f"torch won at M = {' and '.join(str(each.key.problem.m) for each in neighbours[:2])}."
                 yield Choice(None, Origin.NEAREST, reason, self._problem)
-            reason = f"It won at M = {at.m}, and the cost model expects {predicted_us:.1f} us of it here."
+            reason = f"It won at M = {m}, and the cost model expects {predicted_us:.1f} us of it here."
             yield Choice(record.config, Origin.NEAREST, reason, self._problem)
 
-    def _modelled(self, torch_may_win: bool) -> Iterator[Choice]:
-        for predicted_us, config in self._shortlisted():
-            if torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
-                yield Choice(None, Origin.MODEL, reason, self._problem)
-            reason = f"Nothing like it was tuned; the cost model expects {predicted_us:.1f} us."
-            yield Choice(config, Origin.MODEL, reason, self._problem)
+    def _modelled(self, config: Config, predicted_us: float, torch_may_win: bool) -> Iterator[Choice]:
+        if torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
+            yield Choice(None, Origin.MODEL, reason, self._problem)
+        reason = f"Nothing like it was tuned; the cost model expects {predicted_us:.1f} us."
+        yield Choice(config, Origin.MODEL, reason, self._problem)
 
-    def _shortlisted(self) -> list[tuple[float, Config]]:
-        configs = list(filter(self._allows, self._preferred.shortlist(self._problem, self._gpu)))
-        times_us = self._preferred.predict_us(configs, self._problem, self._usable_gpu()).tolist()
-        return sorted(zip(times_us, configs, strict=True), key=_first)
-
-    def _predict_us(self, config: Config) -> float:
-        return float(family(config.family).predict_us([config], self._problem, self._usable_gpu())[0])
-
-    def _usable_gpu(self) -> Gpu:
-        limit = self._options.sm_limit
-        return replace(self._gpu, sm_count=limit) if limit and limit < self._gpu.sm_count else self._gpu
-
-
-def _first(pair: tuple[float, object]) -> float:
-    return pair[0]
+    def _predict_us(self, configs: Sequence[Config]) -> Times:
+        """A cost model takes about as long for many configs as for one, so each is asked once."""
+        gpu, limit, times_us = self._gpu, self._options.sm_limit, Times()
+        usable = replace(gpu, sm_count=limit) if limit and limit < gpu.sm_count else gpu
+        for name in {config.family for config in configs}:
+            own = [config for config in configs if config.family is name]
+            times_us.update(zip(own, family(name).predict_us(own, self._problem, usable).tolist(), strict=True))
+        return times_us

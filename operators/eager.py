@@ -11,13 +11,13 @@ from tilewright.operators.form import Form, named, uses_tf32
 from tilewright.operators.launching import Result, prepare
 from tilewright.operators.settings import current, in_force, thread
 
-_PLAIN_TYPES = frozenset({Tensor, Parameter})
+PLAIN_TYPES = frozenset({Tensor, Parameter})
 _NUMBER_TYPES = frozenset({int, float})
 
 
 def key_for(form: Form, a: Any, b: Any, rest: tuple[Any, ...]) -> Hashable:
     """All that a prepared launch depends on, or None if these values cannot take the direct path."""
-    if type(a) not in _PLAIN_TYPES or type(b) not in _PLAIN_TYPES:
+    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         return None
     if ((a.requires_grad or b.requires_grad) and is_grad_enabled()) or a.is_neg() or b.is_neg():
         return None
@@ -29,7 +29,7 @@ def key_for(form: Form, a: Any, b: Any, rest: tuple[Any, ...]) -> Hashable:
             b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
         )  # fmt: skip
         for value in rest:
-            if type(value) in _PLAIN_TYPES:
+            if type(value) in PLAIN_TYPES:
                 if (value.requires_grad and is_grad_enabled()) or value.is_neg():
                     return None
                 key += (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15)

@@ -7,7 +7,7 @@ import torch
 from tilewright.kernels.config import Config
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
-from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, UnsupportedError
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, ShapeError, UnsupportedError
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing import Posed, View, pose
 from tilewright.kernels.posing.shapes import Shape, result_shape
@@ -34,7 +34,9 @@ BIASED = Form(("a", "b", f"{INPUT}bias"), formula_for(("bias",), (False,), None,
 
 def named(form: Form, values: tuple[Any, ...]) -> dict[str, Any]:
     operands = dict(zip(form.names, values, strict=True))
-    if form.transposed and operands["b"].dim() > 1:
+    if form.transposed and operands["b"].dim() > 2:
+        raise ShapeError(f"Expected a weight of 1 or 2 dimensions, but got the shape {tuple(operands['b'].shape)}.")
+    if form.transposed and operands["b"].dim() == 2:
         operands["b"] = operands["b"].mT
     return operands
 

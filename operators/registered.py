@@ -22,7 +22,7 @@ from tilewright.operators.gradients import gradients, is_affine
 
 _library = torch.library.Library("tilewright", "DEF")
 _library.define(
-    "gemm(Tensor[] tensors, Scalar[] numbers, str[] names, str formula, bool fast_accum, ScalarType? out_dtype, "
+    "gemm(Tensor[] tensors, Scalar[]? numbers, str[] names, str formula, bool fast_accum, ScalarType? out_dtype, "
     "str config, str options) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
@@ -31,7 +31,7 @@ operator = torch.ops.tilewright.gemm.default
 
 class _Arguments(NamedTuple):
     tensors: Sequence[torch.Tensor]
-    numbers: Sequence[float]
+    numbers: Sequence[float] | None  # torch.export cannot save an empty list of them, nor one of mixed types
     names: Sequence[str]  # of the tensors and the numbers together
     formula: str
     fast_accum: bool
@@ -45,7 +45,8 @@ class _Arguments(NamedTuple):
 
     @property
     def operands(self) -> dict[str, Any]:
-        tensors, numbers, inputs = iter(self.tensors), iter(self.numbers), iter(Program.parse(self.formula).inputs)
+        tensors, numbers = iter(self.tensors), iter(self.numbers or ())
+        inputs = iter(Program.parse(self.formula).inputs)
         return {
             name: next(numbers if name.startswith(INPUT) and next(inputs).kind is InputKind.NUMBER else tensors)
             for name in self.names
@@ -62,7 +63,7 @@ def call(form: Form, operands: Operands, options: str | None = None) -> list[tor
     if options is None:  # a compiled or exported program keeps the `with` block around it, but no process's options
         options = settings.thread.overrides if torch.compiler.is_compiling() else settings.current().as_overrides
     tensors = list(tensors_of(operands).values())
-    numbers = [value for value in operands.values() if not isinstance(value, torch.Tensor)]
+    numbers = [torch.sym_float(value) for value in operands.values() if not isinstance(value, torch.Tensor)] or None
     config = "" if form.config is None else _config_text(tuple(form.config.to_json().items()))
     return operator(tensors, numbers, list(operands), form.formula, form.fast_accum, out_dtype, config, options)
 
@@ -133,7 +134,7 @@ def _backward(ctx: Any, output_gradients: list[torch.Tensor]) -> tuple[Any, ...]
     wanted = [name for name, needed in zip(names, ctx.needs_input_grad[0], strict=True) if needed]
     multiply = partial(call, options=arguments.options)
     found = gradients(Program.parse(arguments.formula), arguments.operands, output_gradients, wanted, multiply)
-    return [found.get(name) for name in names], None if arguments.numbers else [], *[None] * 6
+    return [found.get(name) for name in names], *[None] * 7
 
 
 def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.Tensor], list[int]]:

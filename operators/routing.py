@@ -13,12 +13,13 @@ from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeErr
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands
 from tilewright.operators import baseline, counting, eager, registered, settings
-from tilewright.operators.eager import key_for
+from tilewright.operators.eager import PLAIN_TYPES, key_for
 from tilewright.operators.form import DTYPES, OPERAND_DTYPES, Form, check, named, result_dtype, tensors_of
 from tilewright.operators.launching import Result, deliver, without_kernel
 from tilewright.operators.memo import launches
+from tilewright.operators.overlap import check_outputs
 
-_OUR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_OUR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -38,12 +39,12 @@ def _is_intercepted() -> bool:
     )
 
 
-def as_tensor(given: Any, name: str) -> torch.Tensor:
+def as_tensor(given: Any, name: str, expected: str = "a tensor") -> torch.Tensor:
     if isinstance(given, torch.Tensor):
         return given
     if hasattr(given, "__dlpack__"):
         return torch.from_dlpack(given)
-    raise ArgumentTypeError(f"Expected {name} to be a tensor or an array with DLPack, but got {type(given).__name__}.")
+    raise ArgumentTypeError(f"Expected {name} to be {expected} or a DLPack array, but got {type(given).__name__}.")
 
 
 def _route(form: Form, values: tuple[Any, ...]) -> Result:
@@ -122,9 +123,16 @@ def _all_real(operands: Operands) -> bool:
     return not any(isinstance(tensor, FakeTensor | FunctionalTensor) for tensor in tensors_of(operands).values())
 
 
+def _has_addresses(tensor: torch.Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+
+
 def _through_torch(form: Form, operands: Operands, reason: str) -> Result:
     if not is_dynamo_compiling():
         counting.tally_for(without_kernel(reason, form, settings.current())).calls += 1
-        if not any(tensor.is_nested for tensor in tensors_of(operands).values()):
+        tensors = tensors_of(operands).values()
+        if not any(tensor.is_nested for tensor in tensors):
             check(form, operands)
+        if "out" in operands and not _is_intercepted() and all(map(_has_addresses, tensors)):
+            check_outputs(operands)
     return deliver(list(baseline.run(form.formula, operands, result_dtype(form, operands), form.fast_accum)), operands)

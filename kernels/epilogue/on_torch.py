@@ -28,7 +28,7 @@ def evaluate(program: Program, accumulators: Sequence[torch.Tensor], inputs: Seq
     if program == IDENTITY:
         return (accumulators[0],)
     like = accumulators[0]
-    dtype = like.dtype if like.is_floating_point() else torch.float32
+    dtype = like.dtype if like.is_floating_point() or like.is_complex() else torch.float32
     names = [*program.accumulator_names, *program.input_names]
     values = {
         name: given.to(dtype) if isinstance(given, torch.Tensor) else given

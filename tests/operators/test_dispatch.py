@@ -1,0 +1,144 @@
+"""Which kernel a problem gets, on an H100 that need not be there."""
+
+import statistics
+import time
+from dataclasses import replace
+
+import pytest
+
+import tilewright.operators as ops
+from tilewright.kernels.family import best_family, family
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.problem import Grouping, Problem
+from tilewright.operators import dispatch
+from tilewright.results.home import Home
+from tilewright.results.record import Key, Record
+
+PROBLEM = Problem.of(256, 1024, 2048)
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "SHIPPED", Home.at(tmp_path))
+    return dispatch.SHIPPED.store
+
+
+@pytest.fixture
+def tuned(shipped):
+    return dispatch.home().store
+
+
+@pytest.fixture(scope="module")
+def ranked():
+    return [config for config, _ in best_family(PROBLEM, H100).ranked(PROBLEM, H100)]
+
+
+def record(config, m=PROBLEM.m, torch_us=20.0, **rest):
+    return Record(Key(H100.name, PROBLEM.with_m(m)), config, 10.0, torch_us, **rest)
+
+
+def chosen(problem=PROBLEM, gpu=H100, config=None):
+    choice = dispatch.choose(problem, gpu, config=config)
+    return choice.origin, choice.config
+
+
+def test_each_origin_gives_way_to_the_one_before(shipped, tuned, ranked):
+    assert chosen()[0] == "model"
+    shipped.add(record(ranked[0], m=200))
+    assert chosen() == ("nearest", ranked[0])
+    shipped.add(record(ranked[1]))
+    assert chosen() == ("shipped", ranked[1])
+    tuned.add(record(ranked[2]))
+    assert chosen() == ("tuned", ranked[2])
+    assert chosen(config=ranked[3]) == ("pinned", ranked[3])
+
+
+@pytest.mark.parametrize("forbidding", [{"fallback": False}, {"batch_invariant": True}])
+def test_torch_runs_where_it_won_unless_an_option_forbids_it(tuned, ranked, forbidding):
+    config = next(config for config in ranked if not config.splits_k)
+    tuned.add(record(config, torch_us=9.0))
+    choice = dispatch.choose(PROBLEM, H100)
+    assert (choice.family, choice.origin) == ("torch", "tuned")
+    assert "10.0 us, and torch took 9.0 us" in choice.reason
+    with ops.options(**forbidding):
+        assert chosen() == ("tuned", config)
+
+
+def test_between_two_winners_the_cost_model_picks(tuned, ranked):
+    tuned.add(record(ranked[-1], m=250), record(ranked[0], m=512))
+    assert chosen() == ("nearest", ranked[0])
+
+
+def test_torch_runs_between_two_of_its_wins_but_not_beside_one_of_ours(tuned, ranked):
+    tuned.add(record(ranked[0], 128, torch_us=9.0), record(ranked[0], 300, torch_us=9.0), record(ranked[0], 512))
+    assert chosen(PROBLEM.with_m(200)) == ("nearest", None)
+    assert chosen(PROBLEM.with_m(400)) == ("nearest", ranked[0])
+
+
+def test_a_far_or_unpromising_neighbour_is_ignored(tuned, ranked):
+    tuned.add(record(ranked[0], m=8), record(ranked[-1], m=255))
+    assert chosen()[0] == "model"
+
+
+def test_records_of_another_card_or_of_a_replay_are_ignored(tuned, ranked):
+    tuned.add(record(ranked[0], replayed=True), Record(Key("Another", PROBLEM), ranked[0], 1.0, 2.0))
+    assert chosen()[0] == "model"
+
+
+def test_a_stale_record_serves_while_its_config_is_legal(tuned, ranked):
+    tuned.add(record(replace(ranked[0], stages=99), fingerprint="old"))
+    assert chosen()[0] == "model"
+    tuned.add(record(ranked[0], fingerprint="old"))
+    assert chosen() == ("tuned", ranked[0])
+    assert "stale" in dispatch.choose(PROBLEM, H100).reason
+
+
+def test_batch_invariance_passes_over_splits_of_k_and_other_families(tuned, ranked):
+    splitting = next(config for config in ranked if config.splits_k)
+    tuned.add(record(splitting), record(family("portable").shortlist(PROBLEM, H100)[0], m=300))
+    with ops.options(batch_invariant=True):
+        for m in (1, 17, 256, 280, 300, 8192):
+            config = chosen(PROBLEM.with_m(m))[1]
+            assert (config.family, config.splits_k) == ("hopper", False)
+        with pytest.raises(ops.ConfigError, match="splits K"):
+            chosen(config=splitting)
+
+
+def test_an_sm_limit_has_its_own_records_and_never_runs_torch_which_would_ignore_it(tuned, ranked):
+    tuned.add(record(ranked[0], torch_us=9.0))
+    with ops.options(sm_limit=64):
+        origin, config = chosen()
+        assert (origin, config.family) == ("model", "hopper")
+        tuned.add(Record(dispatch.key_of(PROBLEM, H100), ranked[1], 10.0, 9.0))
+        assert chosen() == ("tuned", ranked[1])
+
+
+def test_other_cards_get_the_portable_family_and_old_ones_torch(shipped):
+    ampere, turing = replace(H100, name="A100", capability=80), replace(H100, name="T4", capability=75)
+    assert chosen(gpu=ampere) == ("model", None)
+    assert chosen(gpu=turing) == ("fallback", None)
+    with ops.options(fallback=False):
+        assert chosen(gpu=ampere)[1].family == "portable"
+        with pytest.raises(ops.UnsupportedError, match="sm_75"):
+            chosen(gpu=turing)
+
+
+def test_groups_never_go_to_torch_which_would_read_their_offsets_on_the_host(tuned):
+    problem = Problem.of(256, 1024, 2048, batch=8, grouping=Grouping.M)
+    config = best_family(problem, H100).shortlist(problem, H100)[0]
+    tuned.add(Record(Key(H100.name, problem), config, 10.0, 9.0))
+    assert chosen(problem) == ("tuned", config)
+
+
+@pytest.mark.parametrize("weight", [(4096, 4096), (28672, 4096), (4096, 14336), (1000, 3000)], ids=str)
+def test_a_sweep_of_m_needs_few_kernels_and_each_choice_is_quick(level, weight):
+    """With the shipped table, which holds the first three weights."""
+    ops.GlobalOptions().fallback = False
+    kernels, times_s = set(), []
+    for m in [*range(1, 65), *range(65, 8193, level.pick(23, 1, 1))]:
+        problem, start = Problem.of(m, *weight), time.thread_time()
+        config = dispatch.choose(problem, H100).config
+        times_s.append(time.thread_time() - start)
+        kernels.update(family(config.family).kernels(config, problem, H100))
+    assert len(kernels) <= 32
+    assert statistics.median(times_s) < 0.002
