@@ -6,15 +6,17 @@ import math
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 from uuid import uuid4
 
 from tilewright.kernels.errors import ArgumentError, StoreError
+
+T = TypeVar("T")
 
 # What building a value from JSON of the wrong shape raises.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -41,7 +43,7 @@ def installed_versions(**others: str) -> dict[str, str]:
 
 def check_times(value: Any, /, *names: str, **others_us: float) -> None:
     for name, time_us in ({name: getattr(value, name) for name in names} | others_us).items():
-        if time_us is not None and not 0 < time_us < math.inf:
+        if time_us is not None and not (isinstance(time_us, int | float) and 0 < time_us < math.inf):
             raise ArgumentError(f"Expected {name} to be a positive number, but got {time_us!r}.")
 
 
@@ -52,12 +54,14 @@ def check_types(value: Any, **types: Any) -> None:
 
 
 def check_noise(noise: float) -> None:
-    if not 0 <= noise < math.inf:
+    if not (isinstance(noise, int | float) and 0 <= noise < math.inf):
         raise ArgumentError(f"Expected noise to be a share of the time, zero or more, but got {noise!r}.")
 
 
-def check_format(data: dict[str, Any], known: int, path: Path) -> None:
+def check_format(data: Any, known: int, path: Path) -> None:
     """Takes the version out of `data`."""
+    if not isinstance(data, dict):
+        raise TypeError("it is not an object")
     found = data.pop("format")
     if type(found) is not int:
         raise TypeError(f"its format is {found!r}, not a whole number")
@@ -78,6 +82,11 @@ def fields_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
+def build(kind: Callable[..., T], data: dict[str, Any], /, **parsed: Any) -> T:
+    """A dataclass from its JSON fields, with `parsed` in place of those that are not plain values."""
+    return kind(**data | parsed)
+
+
 def to_text(value: Any) -> str:
     """One line of JSON."""
     return json.dumps(value, default=_plain, separators=(",", ":"), allow_nan=False)
@@ -93,6 +102,15 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def skipping() -> Iterator[None]:
+    """For one file among several, which should not cost the others."""
+    try:
+        yield
+    except StoreError as error:
+        warnings.warn(f"{error} Skipping it.", StoreWarning, stacklevel=1)
 
 
 def is_file(path: Path) -> bool:
@@ -158,11 +176,9 @@ class Document:
     def parse(cls, data: Any, path: Path) -> Self:
         """From the JSON that `path` held."""
         try:
-            if not isinstance(data, dict):
-                raise TypeError("it is not an object")
+            check_format(data, cls.FORMAT, path)
             if (kind := data.pop("kind")) != cls.KIND:
                 raise ValueError(f"it is a {kind}")
-            check_format(data, cls.FORMAT, path)
             return cls.from_json(data)
         except NewerFormatError:
             raise
@@ -174,10 +190,8 @@ class Document:
         """Every document in the folder, by name. One that cannot be read is reported and skipped."""
         documents = []
         for path in sorted([*folder.glob("*.json"), *folder.glob("*.json.gz")]):
-            try:
+            with skipping():
                 documents.append(cls.read(path))
-            except StoreError as error:
-                warnings.warn(f"{error} Skipping it.", StoreWarning, stacklevel=2)
         return documents
 
     @classmethod

@@ -30,6 +30,9 @@ class Status(StrEnum):
     DAMAGED = "damaged"
 
 
+IN_USE = frozenset({Status.SERVING, Status.STALE})
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
     line: Line

@@ -1,7 +1,7 @@
 """A record is the outcome of tuning one key: one line of a store."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from hashlib import sha256
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from tilewright.kernels.errors import ConfigError
 from tilewright.kernels.family import fingerprint, why_illegal
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.results.files import check_noise, check_times, check_types, fields_of, now, to_text
+from tilewright.results.files import build, check_noise, check_times, check_types, fields_of, now, to_text
 
 FORMAT = 1
 
@@ -47,10 +47,15 @@ class Key:
         return cls(problem=read_problem(problem), **options)
 
     @property
+    def options(self) -> list[str]:
+        """Those that are set, for people."""
+        notes = {"batch-invariant": self.batch_invariant, f"sm_limit={self.sm_limit}": self.sm_limit}
+        return [note for note, holds in notes.items() if holds]
+
+    @property
     def label(self) -> str:
         """All but the card, for people."""
-        notes = {" batch-invariant": self.batch_invariant, f" sm_limit={self.sm_limit}": self.sm_limit}
-        return f"{self.problem}{''.join(note for note, holds in notes.items() if holds)}"
+        return " ".join([str(self.problem), *self.options])
 
     def __str__(self) -> str:
         return f"{self.label} on {self.gpu}"
@@ -116,6 +121,9 @@ class Record:
         check_types(self, time_us=int | float, fingerprint=str, versions=dict, measured_at=str, replayed=bool)
         check_times(self, "time_us", "torch_us")
         check_noise(self.noise)
+        for name in ("time_us", "torch_us", "noise"):  # a tool that rewrites 10.0 as 10 has not made another record
+            if isinstance(number := getattr(self, name), int):
+                object.__setattr__(self, name, float(number))
 
     @property
     def torch_won(self) -> bool:
@@ -147,6 +155,8 @@ class Record:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         """From a line's fields, less `format`."""
-        # Nothing that says where a record came from may take the default meant for a new measurement.
-        provenance = {"fingerprint": str(data["fingerprint"]), "measured_at": data["measured_at"]}
-        return cls(**data | provenance | {"key": Key.from_json(data["key"]), "config": read_config(data["config"])})
+        stored = {each.name: data[each.name] for each in fields(cls)}  # the defaults are for new measurements only
+        if unknown := data.keys() - stored.keys():
+            raise ValueError(f"it has an unknown field {min(unknown)!r}")
+        key, config = Key.from_json(data["key"]), read_config(data["config"])
+        return build(cls, stored, key=key, config=config, fingerprint=str(data["fingerprint"]))

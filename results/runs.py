@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from hashlib import sha256
 from statistics import geometric_mean
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.results.files import Document, check_noise, check_times, check_types, fields_of, now
+from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now, to_text
 from tilewright.results.record import read_config, read_gpu, read_problem
 
 _ERRORS = ("error", "torch_error")
@@ -63,13 +64,13 @@ class Measurement:
         """Plain JSON values throughout."""
         data = fields_of(self) | {"problem": self.problem.to_json(), "config": self.config and self.config.to_json()}
         # JSON has no NaN or infinity, and a wrong result is the last thing to lose.
-        return data | {name: str(data[name]) for name in _ERRORS if not math.isfinite(data[name] or 0)}
+        return data | {name: str(data[name]) for name in _ERRORS if not math.isfinite(getattr(self, name) or 0)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         config = read_config(data["config"]) if data.get("config") else None
         errors = {name: float(data[name]) for name in _ERRORS if data.get(name) is not None}
-        return cls(**data | errors | {"problem": read_problem(data["problem"]), "config": config})
+        return build(cls, data, problem=read_problem(data["problem"]), config=config, **errors)
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:
@@ -144,9 +145,10 @@ class Run(Document):
     def file_name(self) -> str:
         moment = re.sub(r"\W", "", self.measured_at.removesuffix("+00:00"))
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:60]
-        return f"{moment}-{label}.json"
+        digest = sha256(to_text(self).encode()).hexdigest()[:6]  # two cards may finish in the same second
+        return f"{moment}-{label}-{digest}.json"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         measurements = tuple(map(Measurement.from_json, data["measurements"]))
-        return cls(**data | {"gpu": read_gpu(data["gpu"]), "measurements": measurements})
+        return build(cls, data, gpu=read_gpu(data["gpu"]), measurements=measurements)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.files import Document, check_noise, check_times, check_types, fields_of, now
+from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now
 from tilewright.results.record import ForeignConfig, Key, read_config, read_gpu
 
 
@@ -34,7 +34,7 @@ class Trial:
 
 
 def _read_trials(data: list[dict[str, Any]]) -> tuple[Trial, ...]:
-    return tuple(Trial(**trial | {"config": read_config(trial["config"])}) for trial in data)
+    return tuple(build(Trial, trial, config=read_config(trial["config"])) for trial in data)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Sweep(Document):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         trials = {name: _read_trials(data[name]) for name in ("trials", "raced")}
-        return cls(**data | trials | {"key": Key.from_json(data["key"]), "gpu": read_gpu(data["gpu"])})
+        return build(cls, data, key=Key.from_json(data["key"]), gpu=read_gpu(data["gpu"]), **trials)
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class Trace(Document):
 
     def best_so_far_us(self) -> list[float | None]:
         """After each trial; None until one has succeeded."""
-        times_us = (trial.time_us for trial in self.trials)
-        return list(accumulate(times_us, lambda best, new: min(filter(None, (best, new)), default=None)))
+        bests_us = accumulate((trial.time_us or math.inf for trial in self.trials), min)
+        return [best_us if best_us < math.inf else None for best_us in bests_us]
 
     @property
     def file_name(self) -> str:
@@ -109,4 +109,4 @@ class Trace(Document):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"key": Key.from_json(data["key"]), "trials": _read_trials(data["trials"])})
+        return build(cls, data, key=Key.from_json(data["key"]), trials=_read_trials(data["trials"]))

@@ -1,5 +1,6 @@
 """A store is a file of records, one a line. Writers append under a lock; readers take none."""
 
+import codecs
 import json
 import os
 import re
@@ -30,8 +31,9 @@ from tilewright.results.record import FORMAT, Key, Record
 if TYPE_CHECKING:
     import pandas as pd
 
-# How a line from `Record.to_line` starts. The groups are M, and N with K.
-_OWN_START = re.compile(rb'\{"format":%d,"key":\{"m":(\d{1,10}),("n":\d+,"k":\d+),' % FORMAT)
+# How a line from `Record.to_line` starts. The group is N with K.
+_BEFORE_M = b'{"format":%d,"key":{"m":' % FORMAT
+_OWN_START = re.compile(re.escape(_BEFORE_M) + rb'\d{1,10},("n":\d+,"k":\d+),')
 _END_OF_KEY = b'},"config":'
 
 
@@ -68,7 +70,7 @@ class Store:
         return sorted((record for side in sides for record in islice(side, each_side)), key=lambda r: r.key.problem.m)
 
     def lines(self) -> list[Line]:
-        return [_parse(self.path, number, text) for number, text in self._texts()]
+        return [_parse(self.path, number, text) for number, text in self._texts().items()]
 
     def records(self) -> list[Record]:
         """Every record, in the file's order. Damaged lines are reported and skipped."""
@@ -82,8 +84,8 @@ class Store:
 
     def is_foreign(self) -> bool:
         """Whether the file has lines, but no record among them."""
-        records = (_parse(self.path, *line).record for line in self._texts())
-        return any(self._texts()) and not any(records)
+        texts = self._texts()
+        return bool(texts) and not any(_parse(self.path, *line).record for line in texts.items())
 
     def check_writable(self) -> None:
         """Raises what `add` would raise, so that a caller can find out before measuring anything."""
@@ -105,8 +107,8 @@ class Store:
     def replace(self, record: Record) -> None:
         """Adds a record in place of its key's older ones, which a slower new measurement would not displace."""
         with self._locked():
-            texts = dict(self._texts())
-            for line in _Index(self.path, texts.items()).ladder(record.key).lines(record.key.problem.m):
+            texts = self._texts()
+            for line in _Index(self.path, dict(texts)).ladder(record.key).lines(record.key.problem.m):
                 if line.record and line.record.replayed == record.replayed:
                     del texts[line.number]
             self._publish([*texts.values(), record.to_line().encode()])
@@ -138,11 +140,15 @@ class Store:
             file.flush()
             os.fsync(file.fileno())
 
-    def _texts(self) -> Iterator[tuple[int, bytes]]:
-        with reporting("read", self.path):
-            if is_file(self.path):
-                with self.path.open("rb") as file:
-                    yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip()))
+    def _texts(self) -> dict[int, bytes]:
+        """The lines that are not blank, by number."""
+        if not is_file(self.path):
+            return {}
+        with reporting("read", self.path), self.path.open("rb", buffering=2**20) as file:
+            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # PowerShell's `>` writes it
+                raise StoreError(f"Expected UTF-8 in {self.path}, but got UTF-16. Save it again as UTF-8.")
+            file.seek(0)
+            return {number: text for number, line in enumerate(file, 1) if (text := line.strip())}
 
     def _index(self) -> "_Index":
         with reporting("read", self.path):
@@ -163,7 +169,7 @@ class Store:
             return self._index()
         except StoreError as error:  # a matmul can do without its store
             warnings.warn(f"{error} Its records are not in use.", StoreWarning, stacklevel=1)
-            return _Index(self.path, ())
+            return _Index(self.path, {})
 
 
 def _parse(path: Path, number: int, text: bytes) -> Line:
@@ -177,6 +183,8 @@ def _parse(path: Path, number: int, text: bytes) -> Line:
         raise
     except json.JSONDecodeError:
         return Line(number, text, None, "it is not whole JSON")
+    except UnicodeDecodeError:
+        return Line(number, text, None, "it is not UTF-8")
     except MALFORMED as error:
         return Line(number, text, None, describe(error))
 
@@ -194,28 +202,24 @@ def intact(path: Path, lines: list[Line]) -> list[Record]:
     return [line.record for line in lines if line.record]
 
 
-_Unparsed = tuple[int, int, bytes]  # M, the line's number and its text
-
-
 class _Ladder:
     """The lines of one key at every M."""
 
-    def __init__(self, path: Path, lines: Iterable[_Unparsed]) -> None:
-        self._path = path
-        self._lines: dict[int, list[tuple[int, bytes]]] = {}
-        for m, number, text in lines:
-            self._lines.setdefault(m, []).append((number, text))
-        self.ms = sorted(self._lines)
+    def __init__(self, path: Path, texts: dict[int, bytes], rungs: Iterable[tuple[int, int]] = ()) -> None:
+        self._path, self._texts = path, texts
+        self._rungs = sorted(rungs)  # M, and the line's number
+        self.ms = list(dict.fromkeys(m for m, _ in self._rungs))
         self._best: dict[tuple[int, Gpu, bool], Record | None] = {}
 
     def lines(self, m: int) -> list[Line]:
-        return [_parse(self._path, *line) for line in self._lines.get(m, ())]
+        first, end = (bisect_left(self._rungs, (bound, 0)) for bound in (m, m + 1))
+        return [_parse(self._path, number, self._texts[number]) for _, number in self._rungs[first:end]]
 
     def best(self, m: int, gpu: Gpu, replayed: bool) -> Record | None:
-        if m not in self._lines:
-            return None
         if (m, gpu, replayed) not in self._best:
-            records = intact(self._path, self.lines(m))
+            if not (lines := self.lines(m)):
+                return None  # misses are not kept, since there is no end to them
+            records = intact(self._path, lines)
             usable = (record for record in records if record.replayed == replayed and not record.why_unusable(gpu))
             self._best[m, gpu, replayed] = min(usable, key=Record.preference, default=None)
         return self._best[m, gpu, replayed]
@@ -224,39 +228,47 @@ class _Ladder:
 class _Index:
     """Sorts lines by the text of their keys, and parses only what a lookup reaches: parsing all takes seconds."""
 
-    def __init__(self, path: Path, texts: Iterable[tuple[int, bytes]]) -> None:
-        self._path = path
-        self._unparsed: dict[bytes, dict[bytes, list[_Unparsed]]] = defaultdict(dict)  # by N and K, then by key
-        self._ladders: dict[bytes, dict[Key, _Ladder]] = {}
-        others = []
-        for number, text in texts:
-            if not self._file(number, text):
-                others.append(_parse(path, number, text))
+    def __init__(self, path: Path, texts: dict[int, bytes]) -> None:
+        self._path, self._texts = path, texts
+        self._weights = _weights(texts)
+        others = [self._parse(number) for number in texts if number not in self._weights]
         intact(path, others)
-        for line in others:
-            if line.record:  # another tool has respelled it
-                self._file(line.number, line.record.to_line().encode())
-
-    def _file(self, number: int, text: bytes) -> bool:
-        start, end = _OWN_START.match(text), text.find(_END_OF_KEY)
-        if not start or end < 0 or not text.endswith(b"}"):
-            return False
-        m, weight = start.groups()
-        self._unparsed[weight].setdefault(text[start.end() : end], []).append((int(m), number, text))
-        return True
+        respelled = {line.number: line.record.to_line().encode() for line in others if line.record}  # by another tool
+        self._texts |= respelled
+        self._weights |= _weights(respelled)
+        # A list for each weight would set off the garbage collector, which is slow once torch is loaded.
+        self._by_weight = sorted(self._weights, key=self._weights.__getitem__)
+        self._ladders: dict[bytes, dict[Key, _Ladder]] = {}
 
     def ladder(self, key: Key) -> _Ladder:
         weight = b'"n":%d,"k":%d' % (key.problem.n, key.problem.k)
-        if weight in self._unparsed and weight not in self._ladders:
-            self._ladders[weight] = self._parse_keys(self._unparsed[weight].values())
-        return self._ladders.get(weight, {}).get(key.with_m(1)) or _Ladder(self._path, ())
+        if weight not in self._ladders:
+            first = bisect_left(self._by_weight, weight, key=self._weights.__getitem__)
+            end = bisect_right(self._by_weight, weight, key=self._weights.__getitem__)
+            if first < end:
+                self._ladders[weight] = self._ladders_of(self._by_weight[first:end])
+        return self._ladders.get(weight, {}).get(key.with_m(1)) or _Ladder(self._path, self._texts)
 
-    def _parse_keys(self, spellings: Iterable[list[_Unparsed]]) -> dict[Key, _Ladder]:
-        by_key: dict[Key, list[_Unparsed]] = defaultdict(list)
-        for lines in spellings:
-            parsed = (_parse(self._path, number, text) for _, number, text in lines)
-            if record := next((line.record for line in parsed if line.record), None):
-                by_key[record.key.with_m(1)] += lines
+    def _parse(self, number: int) -> Line:
+        return _parse(self._path, number, self._texts[number])
+
+    def _ladders_of(self, numbers: list[int]) -> dict[Key, _Ladder]:
+        by_spelling: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
+        for number in numbers:
+            text = self._texts[number]
+            m, _, spelling = text[len(_BEFORE_M) : text.find(_END_OF_KEY)].partition(b",")
+            by_spelling[spelling].append((int(m), number))
+        by_key: dict[Key, list[tuple[int, int]]] = defaultdict(list)
+        for rungs in by_spelling.values():
+            if record := next(filter(None, (self._parse(number).record for _, number in rungs)), None):
+                by_key[record.key.with_m(1)] += rungs
             else:
-                intact(self._path, [_parse(self._path, number, text) for _, number, text in lines])
-        return {key: _Ladder(self._path, lines) for key, lines in by_key.items()}
+                intact(self._path, [self._parse(number) for _, number in rungs])
+        return {key: _Ladder(self._path, self._texts, rungs) for key, rungs in by_key.items()}
+
+
+def _weights(texts: dict[int, bytes]) -> dict[int, bytes]:
+    """N with K, for each line that looks like one of our own."""
+    return {
+        number: start[1] for number, text in texts.items() if (start := _OWN_START.match(text)) and text[-1:] == b"}"
+    }

@@ -78,4 +78,5 @@ def _finite(value: Any) -> Any:
 
 def _inert(value: Any) -> Any:
     """A leading apostrophe makes a spreadsheet show text that it would otherwise run."""
+    value = value.replace("\r", "\n") if isinstance(value, str) else value  # csv quotes only the line end it writes
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

@@ -35,7 +35,10 @@ def view(sources: Sources) -> View:
     knobs = dict.fromkeys(name for search in searches for name in search["knobs"])
     judged = [search["knobs"] for search in searches if search["knobs"]]
     return {
-        "runs": [_run(run) | {"baselines": _baselines(run, sources.runs)} for run in sources.runs],
+        "runs": [
+            *(_run(run) | {"baselines": _baselines(run, sources.runs)} for run in sources.runs),
+            *(_run(run) | {"baselines": []} for run in sources.tuned),
+        ],
         "searches": searches,
         "knobs": {name: fmean(shares.get(name, 0) for shares in judged) for name in knobs},
         "host": [asdict(timing) for timing in sources.host_timings],

@@ -1,4 +1,4 @@
-"""Finding what the dashboard shows: runs, pytest-benchmark's saved JSON, and traces of searches."""
+"""Finding what the dashboard shows: runs, pytest-benchmark's saved JSON, tuned records, and traces of searches."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from typing import Any
 
 from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.files import MALFORMED, describe, read_json, reporting
+from tilewright.results.dashboard.tuned import as_runs
+from tilewright.results.files import MALFORMED, describe, read_json, reporting, skipping
 from tilewright.results.home import Home
 from tilewright.results.record import read_gpu
 from tilewright.results.runs import Measurement, Run
@@ -33,10 +34,15 @@ class HostTiming:
 @dataclass(frozen=True, slots=True)
 class Sources:
     runs: Sequence[Run] = ()  # the page opens on the first
+    tuned: Sequence[Run] = ()  # stores' winners; a search times them in its own way, so they are compared with no run
     traces: Sequence[Trace] = ()
     host_timings: Sequence[HostTiming] = ()
-    shipped_runs: bool = False
+    shipped_runs: bool = False  # and winners
     shipped_traces: bool = False
+
+    @property
+    def all_runs(self) -> list[Run]:
+        return [*self.runs, *self.tuned]
 
 
 def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sources:
@@ -47,28 +53,38 @@ def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sourc
     for given in paths:
         more_runs, more_timings = (_runs([Home.at(given)]), []) if _is_home(given) else _read(given)
         runs, host_timings = more_runs + runs, host_timings + more_timings
-    runs = runs or _runs(named_homes or homes)
+    tuned = _tuned(named_homes)
+    if not (runs or named_homes):
+        runs, tuned = _runs(homes), _tuned(homes)
+    if shipped_runs := not (runs or tuned):
+        runs, tuned = sorted(_runs([shipped]), key=lambda run: -len(run.measurements)), _tuned([shipped])
     traces = _traces(named_homes or homes)
-    sources = Sources(
-        runs or sorted(_runs([shipped]), key=lambda run: -len(run.measurements)),
-        traces or _traces([shipped]),
-        host_timings,
-        shipped_runs=not runs,
-        shipped_traces=not traces,
-    )
-    if not (sources.runs or sources.traces or host_timings):
-        raise StoreError("There is no run or search to show; `tilewright bench` and `tilewright tune` record them.")
+    sources = Sources(runs, tuned, traces or _traces([shipped]), host_timings, shipped_runs, shipped_traces=not traces)
+    if not (sources.all_runs or sources.traces or host_timings):
+        searched = "".join(f"{home.data} holds no run, tuned record or search, and " for home in named_homes or homes)
+        raise StoreError(
+            f"There is nothing to show: {searched}this installation ships no measurements. "
+            "`tilewright tune` and `tilewright bench` record yours."
+        )
     return sources
 
 
 def _is_home(path: Path) -> bool:
     home = Home.at(path)
     with reporting("read", path):
-        return home.runs.is_dir() or home.traces.is_dir()
+        return home.runs.is_dir() or home.traces.is_dir() or home.store.path.is_file()
 
 
 def _runs(homes: Sequence[Home]) -> list[Run]:
     return _latest([run for home in homes for run in Run.read_all(home.runs)], MAX_RUNS)
+
+
+def _tuned(homes: Sequence[Home]) -> list[Run]:
+    runs = []
+    for home in homes:
+        with skipping():
+            runs += as_runs(home.store)
+    return runs
 
 
 def _traces(homes: Sequence[Home]) -> list[Trace]:

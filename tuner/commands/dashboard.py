@@ -22,15 +22,17 @@ def dashboard(
     shipped: Annotated[bool, typer.Option("--shipped", help="Show the package's own measurements.")] = False,
     show: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
 ) -> None:
-    """Write one HTML file that shows your benchmark runs and searches, or else the shipped ones. It works offline."""
+    """Write one offline HTML file that shows your runs, tuned records and searches, or else the shipped ones."""
     from tilewright.results.dashboard.page import render  # `tilewright --help` need not wait for plotly
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"Expected the output's name to end in .html, but got {output}.")
     sources = gather(runs or [], [] if shipped else [Home.from_environment()], SHIPPED)
     publish(output, render(sources).encode())
-    if sources.runs and sources.shipped_runs and not shipped:
-        remark(f"You have no runs yet, so this shows the shipped ones, from an {sources.runs[0].gpu.name}.")
+    if not sources.all_runs:
+        remark("There is no run or tuned record, of yours or shipped, so the page shows no speed-ups.")
+    elif sources.shipped_runs and not shipped:
+        remark(f"You have no runs yet, so this shows the shipped ones, from an {sources.all_runs[0].gpu.name}.")
     print(output)
     if show:
         webbrowser.open(output.resolve().as_uri())

@@ -59,7 +59,7 @@ def export(
 ) -> None:
     """Write the records sorted and without repeats, ready to commit or to merge elsewhere."""
     source = _source(path, shipped)
-    wanted = {Status.SERVING, Status.STALE} if serving else set(Status)
+    wanted = inventory.IN_USE if serving else set(Status)
     records = [record for record, status in _survey(source, gpu) if status in wanted]
     if file is None:
         sys.stdout.write(inventory.export_text(records))
@@ -76,7 +76,7 @@ def merge(
 ) -> None:
     """Add the records of other stores. Nothing is removed, and merging twice changes nothing."""
     target = Home.from_environment().store if path is None else _open(path)
-    if target.path.exists():
+    if path is not None:
         _check_is_store(target)
     records = [record for file in files for record in _source(file).records()]
     added = target.merge(records)
@@ -124,10 +124,12 @@ def _open(path: Path) -> Store:
 
 
 def _source(path: Path | None, shipped: bool = False) -> Store:
+    if shipped and path:
+        raise StoreError("Expected --store or --shipped, but got both.")
+    if shipped and not SHIPPED.store.path.exists():
+        raise StoreError("This installation ships no tuned table.")
     if path is None:
         return (SHIPPED if shipped else Home.from_environment()).store
-    if shipped:
-        raise StoreError("Expected --store or --shipped, but got both.")
     source = _open(path)
     if not source.path.exists():
         raise StoreError(f"Expected a store, but {source.path} does not exist.")

@@ -20,6 +20,7 @@ function showRun(run) {
   section("answer", true, () => [showHeadline, showTiles, showGroups, showLosses].forEach((show) => show(run)));
   section("roofline", working.length, () => showRoofline(run, working));
   section("weights", weights.length, () => showWeights(weights.sort((a, b) => b[1].length - a[1].length), WEIGHTS_SHOWN));
+  $("cublaslt-key").hidden = run.overall.over_cublaslt == null;
   section("problems", run.rows.length, () => showProblems(run));
   section("comparison", run.baselines.length, () =>
     fillSelect($("baseline"), run.baselines.map((baseline) => `Against ${runName(DATA.runs[baseline.run])}`), (index) => showComparison(run, run.baselines[index])));
@@ -166,6 +167,7 @@ function showHost(timings) {
 function showPage() {
   $("run").hidden = !DATA.runs.length;
   if (DATA.runs.length) fillSelect($("run"), DATA.runs.map(runName), (index) => showRun(DATA.runs[index]));
+  section("no-runs", !DATA.runs.length, () => {});
   section("runs", DATA.runs.length > 1, () => showRuns(DATA.runs));
   section("searches", DATA.searches.length, () => showSearches(DATA.searches));
   section("host", DATA.host.length, () => showHost(DATA.host));

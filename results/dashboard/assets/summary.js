@@ -95,7 +95,7 @@ function showGroups(run) {
     { title: "", field, className: "spread", show: (mean, { group }) => strip(scale, mean, members.get(group), field) },
   ];
   const name = (count, { group, unsupported }) =>
-    span("", groupName(group), span("minor", ` ${count}`), unsupported ? element("small", { className: "minor" }, `${unsupported} unsupported`) : "");
+    span("", groupName(group), span("count", whole(count)), unsupported ? element("small", { className: "minor" }, `${unsupported} unsupported`) : "");
   const columns = filled([
     { title: "Group", field: "problems", className: "", show: name },
     ...peer("torch", "over_torch"),
@@ -103,6 +103,7 @@ function showGroups(run) {
     { title: "torch, no PDL", field: "no_pdl_over_torch", show: toned },
   ], run.groups);
   plainTable($("groups"), columns, run.groups);
+  $("pdl-note").hidden = run.overall.no_pdl_over_torch == null;
   const ticks = () => [scale.low, 1, scale.high].map((value) => placed(span("", `${value}×`), scale.at(value)));
   const axis = ({ className = "" }) =>
     element("td", { className }, className ? element("div", { className: "strip" }, ...ticks()) : "");

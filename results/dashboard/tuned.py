@@ -1,0 +1,49 @@
+"""A store's winners in the form of a run, so that tuning alone fills the dashboard."""
+
+from collections import defaultdict
+
+from tilewright.kernels.gpu import Gpu
+from tilewright.results.inventory import IN_USE, Status, known_cards, survey
+from tilewright.results.record import Key, Record
+from tilewright.results.runs import Measurement, Run
+from tilewright.results.store import Store
+
+LABEL = "tuned records"
+MAX_RECORDS = 2000  # the latest of a card
+_M_BOUNDS = (16, 128, 1024)
+
+
+def as_runs(store: Store) -> list[Run]:
+    """One for each card, of the records that dispatch uses."""
+    by_card: dict[str, list[tuple[Record, Status]]] = defaultdict(list)
+    for record, status in survey(store):
+        if status in IN_USE:
+            by_card[record.key.gpu].append((record, status))
+    return [_run(card, found) for card, found in by_card.items()]
+
+
+def _run(card: str, found: list[tuple[Record, Status]]) -> Run:
+    latest = sorted(found, key=lambda pair: pair[0].measured_at)[-MAX_RECORDS:]
+    newest = latest[-1][0]
+    rows = sorted((_measurement(*pair) for pair in latest), key=lambda row: row.problem.m)
+    label = LABEL if len(latest) == len(found) else f"the latest {len(latest)} of {len(found)} {LABEL}"
+    gpu = known_cards().get(card) or Gpu(card, 0, 0, 0)  # the page asks a card only for its name
+    method = "Our best config against torch, in the race that ended each search. Dispatch runs torch where it won."
+    return Run(label, gpu, tuple(rows), method, newest.versions, measured_at=newest.measured_at)
+
+
+def _measurement(record: Record, status: Status) -> Measurement:
+    return Measurement(
+        record.key.problem,
+        _group(record.key),
+        time_us=record.time_us,
+        torch_us=record.torch_us,
+        noise=record.noise,
+        config=record.config,
+        origin="stale" if status is Status.STALE else "",
+    )
+
+
+def _group(key: Key) -> str:
+    bands = (f"M ≤ {bound}" for bound in _M_BOUNDS if key.problem.m <= bound)
+    return " ".join(key.options) or next(bands, f"M > {_M_BOUNDS[-1]}")

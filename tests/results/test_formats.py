@@ -1,0 +1,115 @@
+"""Files of format 1 keep opening, and runs, traces and sweeps go to disk and back."""
+
+import gzip
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from tilewright.kernels.epilogue.program import Program
+from tilewright.kernels.errors import StoreError
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.portable.config import PortableConfig
+from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.results import Key, Store
+from tilewright.results.files import NewerFormatError, StoreWarning
+from tilewright.results.runs import Measurement, Run
+from tilewright.results.searches import Sweep, Trace, Trial
+
+CARD = replace(H100, name="Made-up card")
+PLAIN = Key(CARD.name, Problem.of(16, 4096, 1024))
+PORTABLE, HOPPER = PortableConfig(64, 64, 32, 2, 2, 3), HopperConfig(16, 128, 128, 4, swap=True, cluster_k=2)
+DOCUMENTS = pytest.mark.parametrize("kind", [Run, Trace, Sweep])
+
+
+def test_a_store_of_format_1_reads_and_serves(format1):
+    store = Store(format1 / "store.jsonl")
+    fused = Problem.of(16, 4096, 4096, epilogue=Program.parse("row:bf16;add acc0 in0,gelu t0;t1"))
+    odd = Problem.of(65, 50257, 768, "fp16", "m", "n", batch=3, out_dtype="fp32")
+    scaled = {"b_dtype": "e5m2", "block_scaled": True, "precision": Precision.FAST_ACCUM}
+    grouped = Problem.of(512, 256, 1024, "e4m3", batch=8, grouping=Grouping.M, **scaled)
+    assert [(r.key, r.config, r.time_us, r.torch_us, r.replayed) for r in store.records()] == [
+        (PLAIN, PORTABLE, 10.0, 12.5, False),
+        (Key(CARD.name, fused), HOPPER, 20.0, 19.0, False),
+        (Key(CARD.name, odd, batch_invariant=True, sm_limit=120), PORTABLE, 30.0, None, False),
+        (Key(CARD.name, grouped), HopperConfig(128, 128, 128, 4, 2), 40.0, 50.0, True),
+    ]
+    found = store.find(PLAIN, CARD)
+    assert (found.config, found.noise, found.stale, found.versions) == (PORTABLE, 0.004, True, {"tilewright": "0.1.0"})
+    assert found.to_line() == store.path.read_text().splitlines()[0]
+
+
+def test_a_run_of_format_1_reads(format1):
+    run = Run.read(format1 / "run.json")
+    timed, unsupported = run.measurements
+    assert (run.label, run.gpu, timed.problem, timed.config) == ("made up", CARD, PLAIN.problem, PORTABLE)
+    assert (timed.count, timed.over_torch, timed.over_cublaslt, timed.others_us) == (32, 1.25, 1.2, {"compile": 11.0})
+    assert unsupported.unsupported == "no family takes it"
+
+
+def test_searches_of_format_1_read(format1):
+    trace, sweep = Trace.read(format1 / "trace.json"), Sweep.read(format1 / "sweep.json")
+    trapped = Trial(HOPPER, failure="it trapped")
+    assert (trace.key, trace.trials) == (PLAIN, (trapped, Trial(PORTABLE, 10.25, predicted_us=9.0)))
+    assert trace.best_so_far_us() == [None, 10.25]
+    assert sweep.finished and sweep.outcomes() == {HOPPER: trapped, PORTABLE: Trial(PORTABLE, 10.0)}
+
+
+@DOCUMENTS
+def test_a_document_comes_back_equal_and_a_damaged_one_is_skipped(kind, format1, tmp_path):
+    document = kind.read(format1 / f"{kind.KIND}.json")
+    path = document.save(tmp_path / "new folder")
+    path.with_name(f"cut-{path.name}").write_bytes(path.read_bytes()[:100])
+    with pytest.warns(StoreWarning, match=r"cut-.* is damaged"):
+        assert kind.read_all(path.parent) == [document]
+
+
+@DOCUMENTS
+def test_a_newer_document_is_refused_untouched(kind, format1, tmp_path):
+    source, path = format1 / f"{kind.KIND}.json", tmp_path / "newer.json.gz"
+    content = gzip.compress(json.dumps(json.loads(source.read_text()) | {"format": 2}).encode())
+    path.write_bytes(content)
+    for use in (kind.read, kind.read(source).write):
+        with pytest.raises(NewerFormatError, match="format 2"):
+            use(path)
+    assert path.read_bytes() == content
+
+
+def test_the_wrong_file_is_named(format1):
+    for name, reason in {"trace.json": "it is a trace", "store.jsonl": "Expected JSON", "absent": "No such"}.items():
+        with pytest.raises(StoreError, match=reason) as raised:
+            Run.read(format1 / name)
+        assert name in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_run_saved_on_windows_reads_the_same(format1, tmp_path, encoding):
+    (tmp_path / "run.json").write_text((format1 / "run.json").read_text(), encoding)
+    assert Run.read(tmp_path / "run.json") == Run.read(format1 / "run.json")
+
+
+def test_a_wrong_result_survives_in_a_run(tmp_path):
+    path = Run("nan", CARD, (Measurement(PLAIN.problem, time_us=1.0, error=math.nan),)).save(tmp_path)
+    assert "NaN" not in path.read_text()  # it is not JSON
+    assert math.isnan(Run.read(path).measurements[0].error)
+
+
+def test_no_run_overwrites_another_or_leaves_its_folder(tmp_path):
+    rows = [(Measurement(PLAIN.problem, time_us=time_us),) for time_us in (1.0, 2.0)]
+    runs = [Run("../../a/b", CARD, measurements, measured_at="2026-01-01T00:00:00+00:00") for measurements in rows]
+    assert [run.save(tmp_path).parent for run in runs] == [tmp_path, tmp_path]
+    assert set(Run.read_all(tmp_path)) == set(runs)
+
+
+def test_summaries_are_geometric_means_of_what_was_measured():
+    rows = (
+        Measurement(PLAIN.problem, "a", time_us=1.0, torch_us=8.0, cublaslt_us=3.0),
+        Measurement(PLAIN.problem, "b", time_us=1.0),
+        Measurement(PLAIN.problem, "a", time_us=2.0, torch_us=1.0),
+        Measurement(PLAIN.problem, "a", torch_us=100.0, unsupported="no kernel"),
+    )
+    a, b = Run("", CARD, rows).by_group()
+    assert (a.over_torch, a.over_cublaslt, a.worst_over_torch) == pytest.approx((2.0, 3.0, 0.5))
+    assert (a.problems, a.unsupported, a.losses, b.over_torch) == (3, 1, 1, None)
