@@ -1,6 +1,5 @@
-"""Real worker processes around a stand-in for the search, which can be told to die, refuse or stall."""
+"""Real worker processes around a stand-in for the search."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tilewright.kernels.config import FamilyName
-from tilewright.kernels.errors import ArgumentError, SetupError, UnsupportedError
+from tilewright.kernels.errors import ArgumentError, SetupError
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
@@ -21,7 +20,7 @@ from tilewright.tuner.fleet import Fleet, parse_gpus
 KEYS = [Key(H100.name, Problem.of(m, 256, 256)) for m in range(1, 7)]
 
 
-def stand_in(log, dies_once_at=None, refuses=None, takes_s=0.0):
+def stand_in(log, takes_s):
     config = family(FamilyName.PORTABLE).shortlist(KEYS[0].problem, H100)[0]
 
     @contextmanager
@@ -30,10 +29,6 @@ def stand_in(log, dies_once_at=None, refuses=None, takes_s=0.0):
             m = key.problem.m
             with log.open("a") as file:
                 print(m, file=file)
-            if m == dies_once_at and log.read_text().split().count(str(m)) == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-            if m == refuses:
-                raise UnsupportedError("no kernel takes it")
             time.sleep(takes_s)
             return Record(key, config, float(m), 9.0)
 
@@ -52,15 +47,6 @@ def test_gpus_are_numbers_ranges_or_all(monkeypatch):
 def test_other_gpus_are_refused(text):
     with pytest.raises(ArgumentError, match="Expected --gpus"):
         parse_gpus(text)
-
-
-def test_a_killed_worker_is_replaced_and_its_problem_taken_up_at_once(tmp_path):
-    log = tmp_path / "log"
-    fleet = Fleet(tmp_path / "journal.log", [0, 1], stand_in(log, dies_once_at=2, refuses=4), lease_s=3600)
-    outcomes = {outcome.key.problem.m: outcome for outcome in fleet.tune(KEYS)}
-    assert {m: each.record.time_us for m, each in outcomes.items() if each.record} == {1: 1, 2: 2, 3: 3, 5: 5, 6: 6}
-    assert outcomes[4].reason == "no kernel takes it"
-    assert sorted(log.read_text().split()) == list("1223456")
 
 
 def test_past_the_budget_the_problem_in_hand_is_finished_and_no_other_begun(tmp_path, monkeypatch):

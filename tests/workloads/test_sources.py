@@ -68,6 +68,12 @@ def test_the_limit_holds_for_what_a_file_unpacks_to(read, monkeypatch):
         read(gzip.compress(b'{"traceEvents": [' + b"{}," * 100_000))
 
 
+@pytest.mark.parametrize("table", ["m,n,k\n" + "x\n" * 100_001, "[" + "{}," * 100_000 + "{}]"], ids=["csv", "json"])
+def test_too_many_rows_are_refused_before_the_first_is_read(read, table):
+    with pytest.raises(ArgumentError, match="at most 100,000 rows"):
+        read(table)
+
+
 def test_too_many_problems_are_refused(read, monkeypatch):
     monkeypatch.setattr("tilewright.tuner.workloads.workload.MAX_PROBLEMS", 2)
     with pytest.raises(ArgumentError, match="line 5: Expected at most 2 different problems"):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import unicodedata
 
 import pandas as pd
 import pytest
@@ -38,6 +39,7 @@ FORMS = {
     "header twice": CLEAN + CLEAN.partition("\n")[0],
     "total": CLEAN + "Total,2064,4864,18432,,1232\n",
     "comments": "# from Tuesday's run\n" + CLEAN + '# the "rest, later\n',
+    "accents apart": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "json": json.dumps(ROWS),
     "json with a bom": "\ufeff" + json.dumps({"shapes": ROWS}),
@@ -49,6 +51,11 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_like_the_clean_one(read, form):
     assert list(read(FORMS[form])) == ENTRIES
+
+
+@pytest.mark.parametrize("row", ["4,096;32,000;8;1,234.5", "4.096;32.000;8;1.234,5", "4 096;32 000;8;1\u00a0234,5"])
+def test_a_tables_other_numbers_show_that_a_mark_is_for_thousands(read, row):
+    assert list(read(f"m;n;k;time_us\n{row}")) == [Entry(Problem.of(4096, 32000, 8), time_us=1234.5)]
 
 
 def test_what_was_not_read_is_noted(read):

@@ -53,6 +53,8 @@ def _read_source(source: Source, settings: ReadSettings) -> Workload:
         return source
     if isinstance(source, Problem):
         return Workload([Entry(source)])
+    if isinstance(source, str) and "://" in source:  # it may hold a password, so it is not repeated
+        raise ArgumentError("Expected MxNxK, a suite or a file, but got a URL. A database goes after --storage.")
     if isinstance(source, str | PathLike):
         with located(str(source)):
             workload = _read_named(source, settings)

@@ -17,7 +17,8 @@ _OTHER_NAMES = {
     DType.INT32: "int i32 r_32i",
 }
 _DTYPES = {name: dtype for dtype, rest in _OTHER_NAMES.items() for name in (dtype, dtype.torch_name, *rest.split())}
-_GROUPED_DIGITS = re.compile(r"\d{1,3}([,.' \u2019\u00a0\u202f])\d{3}(\1\d{3})*")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.' \u2019\u00a0\u202f])\d{3}(\1\d{3})*")
+_UNCLEAR = re.compile(r"[1-9]\d{0,2}[.,]000")
 _DECIMAL = re.compile(r"\+?\d{1,20}([.,]\d{1,20})?([eE]\+?\d{1,2})?")
 
 
@@ -36,11 +37,17 @@ def is_tf32(text: str) -> bool:
     return text.strip().lower() == "tf32"
 
 
+def settle_thousands(texts: list[str]) -> list[str]:
+    """Whole numbers of one table. Beside a `4,096`, which can only have thousands, `32,000` is not 32."""
+    marks = {found[1] for text in texts if (found := _GROUPED_DIGITS.fullmatch(text)) and not _UNCLEAR.fullmatch(text)}
+    return [text.replace(text[-4], "") if _UNCLEAR.fullmatch(text) and text[-4] in marks else text for text in texts]
+
+
 def parse_whole(text: str, name: str) -> int:
     """A whole number, also as a spreadsheet shows one: `4096.0`, `4,096`, `4.096`, `4 096` or `4.096E+03`."""
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+    if _UNCLEAR.fullmatch(text):
         raise ArgumentError(f"Expected {name} without separators, as {text!r} may be {text[:-4]} or {text[:-4]}000.")
-    if _GROUPED_DIGITS.fullmatch(text) and not text.startswith("0"):
+    if _GROUPED_DIGITS.fullmatch(text):
         return int(re.sub(r"\D", "", text))
     if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):
         return int(value)

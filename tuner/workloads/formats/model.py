@@ -81,7 +81,9 @@ class _Model:
         name = next((name for name in names if self.fields.get(name) is not None), names[0])
         value = default if self.fields.get(name) is None else self.fields[name]
         if type(value) is not int or value < least:
-            raise ArgumentError(f"Expected {name} to be a whole number of {least} or more, but got {value}. {_ADVICE}")
+            raise ArgumentError(
+                f"Expected {name} to be a whole number of {least} or more, but got {value!r}. {_ADVICE}"
+            )
         return value
 
     def has(self, name: str) -> bool:

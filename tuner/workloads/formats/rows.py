@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import unicodedata
 from dataclasses import replace
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from tilewright.kernels.dtypes import DType
@@ -28,6 +30,7 @@ _BY_LETTERS |= {"b": "batch", "batchsize": "batch", "batchcount": "batch", "data
 _TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
 
+@lru_cache(maxsize=256)
 def column_name(heading: str) -> str:
     """`A Major`, `aMajor` and `a-major` are all `a_major`."""
     return _BY_LETTERS.get(re.sub(r"[\W_]", "", heading.lower()), heading)
@@ -88,7 +91,9 @@ def _coherent(p: Problem) -> Problem:
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip())
+    return "" if value is None else json.dumps(value)
 
 
 def _positive(text: str, name: str) -> int:
@@ -111,9 +116,9 @@ def _flag(text: str, name: str) -> bool:
 
 
 def _time_us(text: str) -> float:
-    """Only the order of tuning and the estimate of time saved depend on it, so a comma is taken as decimal."""
+    """Only the order of tuning and the estimate of time saved depend on it, so the last mark is taken as decimal."""
     try:
-        time_us = float(text.replace(",", "" if "." in text else "."))
+        time_us = float(re.sub(r"[\s']|[.,](?=.*[.,])", "", text).replace(",", "."))
     except ValueError:
         time_us = math.nan
     if not 0 < time_us < math.inf:

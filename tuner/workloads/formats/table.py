@@ -11,10 +11,13 @@ from tilewright.kernels.errors import ArgumentError
 from tilewright.tuner.workloads.formats.located import located
 from tilewright.tuner.workloads.formats.rows import COLUMNS, column_name, entry_of_row
 from tilewright.tuner.workloads.settings import ReadSettings
-from tilewright.tuner.workloads.workload import Workload
+from tilewright.tuner.workloads.spelling import settle_thousands
+from tilewright.tuner.workloads.workload import MAX_PROBLEMS, Workload
 
+MAX_ROWS = MAX_PROBLEMS  # so that a table with too many problems is refused unread
 _MAX_TITLE_LINES = 100
 _DELIMITERS = ",;\t| "
+_WHOLE_COLUMNS = ("m", "n", "k", "batch", "groups", "count")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _REMARK = re.compile(rf"#|```|[-=:+ ]+$|({_TOTAL.pattern}|sum)\b", re.IGNORECASE)
 
@@ -26,7 +29,10 @@ def read_text_table(text: str, settings: ReadSettings) -> Workload | None:
         for delimiter in _DELIMITERS:
             header: list[str] = next(_rows([line[: csv.field_size_limit()].lstrip("# ")], delimiter), [])
             if _is_header(header, delimiter):
-                return _read(_records(header, lines[index + 1 :], delimiter, index + 1), settings)
+                _check_length(lines[index + 1 :])
+                records = list(_records(header, lines[index + 1 :], delimiter, index + 1))
+                _settle_thousands([record for _, record in records], header)
+                return _read(records, settings)
     return None
 
 
@@ -45,7 +51,15 @@ def read_json_table(document: Any, settings: ReadSettings) -> Workload:
             document = [document]
     if not isinstance(document, list):
         raise ArgumentError("Expected a list of objects with m, n and k, or a model's config, but got other JSON.")
+    _check_length(document)
     return _read(((f"item {number}", item) for number, item in enumerate(document, 1)), settings)
+
+
+def _check_length(rows: list[Any]) -> None:
+    if len(rows) > MAX_ROWS:
+        raise ArgumentError(
+            f"Expected at most {MAX_ROWS:,} rows, but got {len(rows):,}. Put repeats in a column count."
+        )
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Any:
@@ -79,6 +93,13 @@ def _records(header: list[str], lines: list[str], delimiter: str, skipped: int) 
         has_shape = all(cells[names.index(name)][:1].isdigit() for name in "mnk")
         if first and (has_shape or not _REMARK.match(first)) and not _is_header(cells):
             yield place, dict(zip(header, cells, strict=False))
+
+
+def _settle_thousands(records: list[dict[str, str]], header: list[str]) -> None:
+    headings = [heading for heading in header if column_name(heading) in _WHOLE_COLUMNS]
+    settled = iter(settle_thousands([record[heading] for record in records for heading in headings]))
+    for record in records:
+        record.update({heading: next(settled) for heading in headings})
 
 
 def _read(records: Iterable[tuple[str, Any]], settings: ReadSettings) -> Workload:

@@ -1,0 +1,59 @@
+"""`tilewright warmup`: compile, ahead of time, the kernels that a workload's calls will launch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from tilewright.kernels.errors import ArgumentError, SetupError
+from tilewright.kernels.gpu import H100, Gpu
+from tilewright.kernels.problem import Problem
+from tilewright.kernels.runtime import driver
+from tilewright.tuner.tables import Format, FormatOption, print_table, remark
+from tilewright.tuner.workloads import Workload
+from tilewright.tuner.workloads.arguments import takes_workload
+
+MAX_PROBLEMS = 1_000_000  # with --every-m; each takes up to a millisecond to choose for
+
+
+@takes_workload
+def warmup(
+    workload: Workload,
+    every_m: Annotated[bool, typer.Option("--every-m", help="Also each smaller M, as a server will meet.")] = False,
+    gpu: Annotated[int | None, typer.Option(min=0, help="The GPU to compile for. With none here, an H100.")] = None,
+    style: FormatOption = Format.TABLE,
+) -> None:
+    """Compile the kernels that a workload will launch, so that no call waits for the compiler."""
+    problems = _with_every_m(workload.problems) if every_m else workload.problems
+    card = _card(gpu)
+    from tilewright.tuner.workloads.warming import warm  # it imports torch
+
+    warmed = warm(problems, card, _track)
+    counts = {name: getattr(warmed, name) for name in ("problems", "on_torch", "kernels", "compiled")}
+    print_table([{"gpu": card.name, **counts, "folder": str(warmed.cubins.folder)}], style)
+
+
+def _with_every_m(problems: list[Problem]) -> list[Problem]:
+    largest = {each.with_m(1): each.m for each in sorted(problems, key=lambda each: each.m)}
+    if (count := sum(largest.values())) > MAX_PROBLEMS:
+        raise ArgumentError(f"Expected at most {MAX_PROBLEMS:,} problems with --every-m, but got {count:,}.")
+    return [problem.with_m(m) for problem, most in largest.items() for m in range(1, most + 1)]
+
+
+def _card(index: int | None) -> Gpu:
+    try:
+        if (index or 0) >= (count := driver.device_count()):
+            raise SetupError(f"Expected GPU {index or 0}, but this host has {count}.")
+        return driver.describe(index or 0)
+    except SetupError:
+        if index is not None:
+            raise
+        remark(f"No GPU was found, so the kernels are compiled for an {H100.name}.")
+        return H100
+
+
+def _track(items: Sequence, description: str) -> Iterable:
+    console = Console(stderr=True)
+    return track(items, description, console=console, transient=True, disable=not console.is_terminal)
