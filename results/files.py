@@ -30,8 +30,8 @@ class StoreWarning(UserWarning):
     """Something stored was skipped."""
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def now(precision: str = "seconds") -> str:
+    return datetime.now(UTC).isoformat(timespec=precision)
 
 
 def installed_versions(**others: str) -> dict[str, str]:

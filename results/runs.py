@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from hashlib import sha256
 from statistics import geometric_mean
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now, to_text
+from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now
 from tilewright.results.record import read_config, read_gpu, read_problem
 
 _ERRORS = ("error", "torch_error")
@@ -123,7 +122,7 @@ class Run(Document):
     method: str = ""  # how the times were taken, in a sentence
     versions: dict[str, str] = field(default_factory=dict, hash=False)
     fingerprints: dict[str, str] = field(default_factory=dict, hash=False)  # by family
-    measured_at: str = field(default_factory=now)
+    measured_at: str = field(default_factory=lambda: now("microseconds"))  # it names the file, so it must differ
 
     def __post_init__(self) -> None:
         check_types(self, label=str, method=str, versions=dict, fingerprints=dict, measured_at=str)
@@ -145,8 +144,7 @@ class Run(Document):
     def file_name(self) -> str:
         moment = re.sub(r"\W", "", self.measured_at.removesuffix("+00:00"))
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:60]
-        digest = sha256(to_text(self).encode()).hexdigest()[:6]  # two cards may finish in the same second
-        return f"{moment}-{label}-{digest}.json"
+        return f"{moment}-{label}.json"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

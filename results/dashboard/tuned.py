@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import MAX_EXTENT
 from tilewright.results.inventory import IN_USE, Status, known_cards, survey
 from tilewright.results.record import Key, Record
 from tilewright.results.runs import Measurement, Run
@@ -10,7 +11,7 @@ from tilewright.results.store import Store
 
 LABEL = "tuned records"
 MAX_RECORDS = 2000  # the latest of a card
-_M_BOUNDS = (16, 128, 1024)
+_M_BANDS = {16: "M up to 16", 128: "M 17 to 128", 1024: "M 129 to 1024", MAX_EXTENT: "M over 1024"}
 
 
 def as_runs(store: Store) -> list[Run]:
@@ -45,5 +46,4 @@ def _measurement(record: Record, status: Status) -> Measurement:
 
 
 def _group(key: Key) -> str:
-    bands = (f"M ≤ {bound}" for bound in _M_BOUNDS if key.problem.m <= bound)
-    return " ".join(key.options) or next(bands, f"M > {_M_BOUNDS[-1]}")
+    return " ".join(key.options) or next(band for most, band in _M_BANDS.items() if key.problem.m <= most)

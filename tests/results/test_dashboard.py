@@ -77,7 +77,11 @@ def test_tuning_alone_fills_the_page_with_the_records_in_use(dashboard, store, r
     store.add(record(key=replace(record().key, sm_limit=100), fingerprint="older kernels", torch_us=None))
     (shown,) = dashboard()[0]["runs"]
     rows = [(row["m"], row["group"], row["over_torch"], row["origin"]) for row in shown["rows"]]
-    assert sorted(rows) == [(16, "M ≤ 16", 8.0, ""), (16, "sm_limit=100", None, "stale"), (2048, "M > 1024", 0.5, "")]
+    assert sorted(rows) == [
+        (16, "M up to 16", 8.0, ""),
+        (16, "sm_limit=100", None, "stale"),
+        (2048, "M over 1024", 0.5, ""),
+    ]
     assert (shown["label"], shown["overall"]["over_torch"]) == ("tuned records", pytest.approx(2.0))
 
 

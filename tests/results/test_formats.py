@@ -98,7 +98,7 @@ def test_a_wrong_result_survives_in_a_run(tmp_path):
 
 def test_no_run_overwrites_another_or_leaves_its_folder(tmp_path):
     rows = [(Measurement(PLAIN.problem, time_us=time_us),) for time_us in (1.0, 2.0)]
-    runs = [Run("../../a/b", CARD, measurements, measured_at="2026-01-01T00:00:00+00:00") for measurements in rows]
+    runs = [Run("../../a/b", CARD, measurements) for measurements in rows]
     assert [run.save(tmp_path).parent for run in runs] == [tmp_path, tmp_path]
     assert set(Run.read_all(tmp_path)) == set(runs)
 
