@@ -11,7 +11,7 @@ from tilewright.kernels.epilogue.trace import Activation
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tilewright.kernels.operands import OUT_SLOTS
 from tilewright.kernels.posing.terms import compose
-from tilewright.operators.form import BIASED, LINEAR, PLAIN, Form
+from tilewright.operators.form import GATED, LINEARS, PLAIN, PRODUCTS, Form
 from tilewright.operators.routing import as_tensor, multiply
 
 Array = Any  # a tensor, or anything with DLPack
@@ -40,11 +40,13 @@ def gemm(
     `c` may be `out`. It returns a tensor, or a tuple if the epilogue returns one.
     """
     if (
-        c is None and bias is None and activation is None and epilogue is None and scale_a is None and scale_b is None
-        and out is None and out_dtype is None and config is None and type(alpha) is float and alpha == 1.0
-        and not fast_accum
+        c is None and epilogue is None and scale_a is None and scale_b is None and out is None and out_dtype is None
+        and config is None and type(alpha) is float and alpha == 1.0 and not fast_accum
     ):  # fmt: skip
-        return multiply(PLAIN, a, b)
+        if bias is None and activation is None:
+            return multiply(PLAIN, a, b)
+        if bias is None or isinstance(bias, torch.Tensor):
+            return _multiply_layer(PRODUCTS, a, b, bias, activation)
     return multiply_any(
         a, b, c, alpha=alpha, beta=beta, bias=bias, activation=activation, epilogue=epilogue,
         scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, out=out, out_dtype=out_dtype, config=config,
@@ -53,21 +55,26 @@ def gemm(
 
 def linear(x: Array, weight: Array, bias: Array | None = None, *, activation: Activation | str | None = None) -> Any:
     """`activation(x @ weight.T + bias)`, with the shapes of `torch.nn.functional.linear`."""
-    if activation is None and bias is None:
-        return multiply(LINEAR, x, weight)
-    if activation is None and isinstance(bias, torch.Tensor):
-        return multiply(BIASED, x, weight, bias)
-    return multiply_any(x, weight, bias=bias, activation=activation, transposed=True)
+    return _multiply_layer(LINEARS, x, weight, bias, activation)
+
+
+def _multiply_layer(forms: dict[Any, tuple[Form, Form]], a: Array, b: Array, bias: Array, activation: Any) -> Any:
+    unbiased, biased = forms[None if activation is None else _name_of(activation)]
+    return multiply(unbiased, a, b) if bias is None else multiply(biased, a, b, as_tensor(bias, "bias"))
 
 
 def gated_linear(x: Array, weight: Array, *, activation: Activation | str | None = "silu") -> Any:
     """`activation(x @ gate.T) * (x @ up.T)` in one kernel. `weight` is the pair (gate, up), or the two stacked."""
-    weights = weight if isinstance(weight, tuple | list) else (weight,)
-    if isinstance(weight, tuple | list) and len(weights) != 2:
-        raise ArgumentError(f"Expected a stacked weight or the pair (gate, up), but got {len(weights)} weights.")
-    matrices = [_transposed(as_tensor(each, "weight")) for each in weights]
-    b_up = matrices[1] if len(matrices) == 2 else None
-    return multiply_any(x, matrices[0], activation=activation, gated=True, b_up=b_up)
+    if isinstance(weight, tuple | list):
+        if len(weight) != 2:
+            raise ArgumentError(f"Expected a stacked weight or the pair (gate, up), but got {len(weight)} weights.")
+        gate, up = as_tensor(weight[0], "weight"), as_tensor(weight[1], "weight")
+    else:
+        weight = as_tensor(weight, "weight")
+        if weight.dim() != 2 or weight.shape[0] % 2:
+            raise ShapeError(f"Expected a gate's weight and as many rows more, but got {tuple(weight.shape)}.")
+        gate, up = weight.chunk(2)
+    return multiply(GATED[None if activation is None else _name_of(activation)], x, gate, up)
 
 
 def grouped_gemm(a: Array, b: Array, offsets: Array | None, **like_gemm: Any) -> Any:
@@ -110,8 +117,6 @@ def describe(
     config: Config | None = None,
     offsets: Any = None,
     gated: bool = False,
-    b_up: torch.Tensor | None = None,
-    transposed: bool = False,
 ) -> tuple[Form, tuple[Any, ...], bool]:
     """A call's form, its values, and whether it returns a tuple."""
     _expect("activation", activation, str, "an Activation or its name")
@@ -132,14 +137,14 @@ def describe(
         scale_a=None if scale_a is None else _value(scale_a, "scale_a"),
         scale_b=None if scale_b is None else _value(scale_b, "scale_b"),
         offsets=None if offsets is None else as_tensor(offsets, "offsets"),
-        activation=activation, epilogue=epilogue, gated=gated, b_up=b_up,
+        activation=activation, epilogue=epilogue, gated=gated,
     )  # fmt: skip
     if out is not None:
         outs = out if isinstance(out, tuple | list) else (out,)
         if len(outs) != outputs:
             raise ArgumentError(f"Expected a tensor in out for each of {outputs} outputs, but got {len(outs)}.")
         operands.update({slot: as_tensor(each, slot) for slot, each in zip(OUT_SLOTS, outs, strict=False)})
-    form = Form(tuple(operands), formula, transposed, bool(fast_accum), out_dtype, config)
+    form = Form(tuple(operands), formula, False, bool(fast_accum), out_dtype, config)
     return form, tuple(operands.values()), returns_tuple
 
 
@@ -159,7 +164,7 @@ def _expect(name: str, given: Any, kind: type, expected: str) -> None:
         raise ArgumentTypeError(f"Expected {name} to be {expected}, but got {type(given).__name__}.")
 
 
-def _transposed(weight: torch.Tensor) -> torch.Tensor:
-    if weight.dim() != 2:
-        raise ShapeError(f"Expected a weight of 2 dimensions, but got the shape {tuple(weight.shape)}.")
-    return weight.mT
+def _name_of(activation: Any) -> str:
+    _expect("activation", activation, str, "an Activation or its name")
+    name = activation.value if isinstance(activation, Activation) else activation
+    return name if name in PRODUCTS else Activation(name)  # which raises, with the names that there are

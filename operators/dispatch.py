@@ -41,7 +41,7 @@ def key_of(problem: Problem, gpu: Gpu, options: Options | None = None) -> Key:
 
 def forget_choices() -> None:
     """Makes the next call of every shape look in the store again."""
-    memo.launches.clear()
+    memo.forget()
 
 
 def choose(problem: Problem, gpu: Gpu, options: Options | None = None, config: Config | None = None) -> Choice:

@@ -7,6 +7,7 @@ import torch
 from tilewright.kernels.config import Config
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.epilogue.trace import Activation
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, ShapeError, UnsupportedError
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing import Posed, View, pose
@@ -27,17 +28,26 @@ class Form(NamedTuple):
     config: Config | None = None
 
 
+def _layer(transposed: bool, biased: bool, activation: str | None, gated: bool = False) -> Form:
+    formula, _, inputs, *_ = formula_for(("bias",) * biased, (False,) * biased, activation, gated, None)
+    return Form(("a", *B_SLOTS[: 1 + gated], *inputs), formula, transposed)
+
+
+# The forms of the commonest calls are made beforehand. The keys are by activation, and then by whether there is a bias.
+_ACTIVATIONS = (None, *map(str, Activation))
+PRODUCTS = {name: (_layer(False, False, name), _layer(False, True, name)) for name in _ACTIVATIONS}
+LINEARS = {name: (_layer(True, False, name), _layer(True, True, name)) for name in _ACTIVATIONS}
+GATED = {name: _layer(True, False, name, gated=True) for name in _ACTIVATIONS}
 PLAIN = Form()
-LINEAR = Form(transposed=True)
-BIASED = Form(("a", "b", f"{INPUT}bias"), formula_for(("bias",), (False,), None, False, None)[0], transposed=True)
 
 
 def named(form: Form, values: tuple[Any, ...]) -> dict[str, Any]:
     operands = dict(zip(form.names, values, strict=True))
-    if form.transposed and operands["b"].dim() > 2:
-        raise ShapeError(f"Expected a weight of 1 or 2 dimensions, but got the shape {tuple(operands['b'].shape)}.")
-    if form.transposed and operands["b"].dim() == 2:
-        operands["b"] = operands["b"].mT
+    for slot in B_SLOTS if form.transposed else ():
+        if slot in operands and (weight := operands[slot]).dim() > 1:
+            if weight.dim() > 2:
+                raise ShapeError(f"Expected a weight of 1 or 2 dimensions, but got the shape {tuple(weight.shape)}.")
+            operands[slot] = weight.mT
     return operands
 
 

@@ -12,9 +12,9 @@ from tilewright.kernels.errors import UnsupportedError
 from tilewright.kernels.operands import B_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands
 from tilewright.operators.baseline import spread_over_rows
-from tilewright.operators.form import PLAIN, Form
+from tilewright.operators.form import Form
 
-Call = Callable[[Form, Operands], list[torch.Tensor]]  # the registered operator
+Call = Callable[[Form, Operands], Sequence[Any]]  # a differentiable product, giving its outputs
 Gradients = dict[str, torch.Tensor]  # by the name of an operand; those of the sums go by their B's
 
 
@@ -62,7 +62,7 @@ class _Products:
         self._call = call
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None = None, **rest: Any) -> Any:
-        return self._call(PLAIN._replace(out_dtype=out_dtype), {"a": a, "b": b, **rest})[0]
+        return self._call(Form(("a", "b", *rest), out_dtype=out_dtype), {"a": a, "b": b, **rest})[0]
 
     def of_a(self, a: torch.Tensor, b: torch.Tensor, of_sum: torch.Tensor) -> torch.Tensor:
         return self.multiply(_dense(of_sum), b.mT).sum_to_size(a.shape)

@@ -14,16 +14,25 @@ from tilewright.kernels.operands import operands as slots_of
 from tilewright.kernels.posing import Posed
 from tilewright.kernels.posing.terms import INPUT, Operands
 from tilewright.kernels.runtime.executable import Executable, bind
-from tilewright.operators import baseline, counting, devices, dispatch
+from tilewright.operators import baseline, counting, devices, dispatch, memo
 from tilewright.operators.choice import Choice
-from tilewright.operators.form import BIASED, Form, check, named, posed, result_dtype, tensors_of
-from tilewright.operators.overlap import check_outputs
-from tilewright.operators.settings import Options
+from tilewright.operators.form import LINEARS, Form, check, named, posed, result_dtype, tensors_of
+from tilewright.operators.overlap import check_outputs, overlap_screen
+from tilewright.operators.settings import Options, current
 
 MOST_LAUNCHES = 16  # for a batch that no one stride describes. Past this, copying the operands is quicker
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]  # a tuple only for several outputs
 Launch = Callable[..., Result]  # it takes the values that the form names
+
+
+def run(form: Form, values: tuple[Any, ...]) -> Result:
+    """For plain tensors that need no gradients."""
+    launch = memo.find(form, values[0], values[1], values[2:])
+    if launch is None:
+        launch = prepare(form, named(form, values), current())
+        memo.remember(form, values, launch)
+    return launch(*values)
 
 
 def prepare(form: Form, operands: Operands, options: Options) -> Launch:
@@ -87,38 +96,36 @@ def _on_kernel(
     device, current_stream, problem = operands["a"].device, devices.current_stream, placed.problem
     allocate = devices.allocator(device, placed.shape, result_dtype(form, operands))
     slots, outs = list(slots_of(problem)), OUT_SLOTS[: problem.epilogue.outputs]
+    # torch's allocator hands a block to one stream at a time, and keeps it for as long as a captured graph lives.
+    workspaces = [devices.allocator(device, (size,), torch.uint8) for size in [executable.workspace_bytes] if size]
 
-    if not placed.loops and not executable.workspace_bytes and slots[:3] == ["a", "b", "out"] and len(outs) == 1:
-        if placed.slots == ("a", "b"):
+    in_order = slots == ["a", "b", "out", *placed.slots[2:]] and len(tensors_of(operands)) == len(operands)
+    if in_order and not placed.loops:
 
-            def launch_plain(a: torch.Tensor, b: torch.Tensor) -> Result:
-                out = allocate()
-                executable(current_stream(index), a.data_ptr(), b.data_ptr(), out.data_ptr())
-                tally.calls += 1
-                return out
-
-            return launch_plain
-        if list(placed.slots[2:]) == slots[3:] and len(tensors_of(operands)) == len(operands):
-
-            def launch_with_tensors(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Result:
-                out = allocate()
+        def launch_in_order(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Result:
+            out = allocate()
+            if workspaces:
+                rest = (*rest, workspaces[0]())
+            if rest:
                 executable(current_stream(index), a.data_ptr(), b.data_ptr(), out.data_ptr(), *map(_address, rest))
-                tally.calls += 1
-                return out
+            else:
+                executable(current_stream(index), a.data_ptr(), b.data_ptr(), out.data_ptr())
+            tally.calls += 1
+            return out
 
-            return launch_with_tensors
+        return launch_in_order
 
     writes_out = "out" in operands
     order = [*placed.slots, *(() if writes_out else outs)]
     places = [order.index(slot) for slot in slots]
     out_places = [order.index(slot) for slot in outs]
+    may_overlap = overlap_screen(operands)
     shifts = _shifts(placed, slots) if placed.loops else []
-    # torch's allocator hands a block to one stream at a time, and keeps it for as long as a captured graph lives.
-    workspaces = [devices.allocator(device, (size,), torch.uint8) for size in [executable.workspace_bytes] if size]
 
     def launch(*values: Any) -> Result:
         if writes_out:
-            check_outputs(dict(zip(form.names, values, strict=True)))
+            if may_overlap(values):
+                check_outputs(named(form, values))
             torch.autograd.graph.increment_version([values[place] for place in out_places])
         else:
             values = (*values, *[allocate() for _ in outs])
@@ -176,7 +183,7 @@ def _on_torch(form: Form, operands: Operands, choice: Choice) -> Launch:
         is_bias = isinstance(bias, torch.Tensor) and (bias.shape, bias.dtype) == (operands["b"].shape[1:], a.dtype)
         if form.names == ("a", "b") and form.formula == IDENTITY.text:
             native = functional.linear if form.transposed else torch.matmul
-        elif form.transposed and is_bias and form.formula == BIASED.formula:
+        elif is_bias and form in LINEARS[None]:
             native = functional.linear
 
     def launch(*values: Any) -> Result:

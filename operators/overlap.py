@@ -1,6 +1,8 @@
 """An output may share memory with nothing that the kernel reads, but for an input that is the very same view."""
 
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -21,6 +23,16 @@ def check_outputs(operands: Operands) -> None:
         for name, other in tensors.items():
             if name != slot and _overlap(out, other) and not (name.startswith(INPUT) and _same_view(out, other)):
                 raise ArgumentError(f"Expected {slot} to share no memory with {name}, but they overlap.")
+
+
+def overlap_screen(operands: Operands) -> Callable[[Sequence[Any]], bool]:
+    """For later values with these shapes and strides: whether an output's range of addresses meets another tensor's."""
+    places = {name: place for place, name in enumerate(operands)}
+    spans = {places[name]: _end(tensor) - tensor.data_ptr() for name, tensor in tensors_of(operands).items()}
+    pairs = [(places[slot], other) for slot in OUT_SLOTS if slot in places for other in spans if other != places[slot]]
+    return lambda values: any(
+        -spans[other] < values[other].data_ptr() - values[out].data_ptr() < spans[out] for out, other in pairs
+    )
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

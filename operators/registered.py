@@ -1,4 +1,4 @@
-"""The operator `tilewright::gemm`: how autograd, torch.compile, export, vmap and dispatch modes see a call.
+"""The operator `tilewright::gemm`: how torch.compile, export, vmap and dispatch modes see a call.
 
 Exported programs hold its schema, so arguments may be added with defaults, but never changed.
 """
@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,10 @@ import torch
 from tilewright.kernels.config import Config
 from tilewright.kernels.epilogue.program import InputKind, Program
 from tilewright.kernels.errors import UnsupportedError
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
+from tilewright.kernels.operands import OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands
-from tilewright.operators import counting, eager, settings
+from tilewright.operators import counting, launching, saving, settings
 from tilewright.operators.form import Form, check, posed, result_dtype, tensors_of
-from tilewright.operators.gradients import gradients, is_affine
 
 _library = torch.library.Library("tilewright", "DEF")
 _library.define(
@@ -89,7 +89,7 @@ def _run(*given: Any) -> list[torch.Tensor]:
     arguments = _Arguments(*given)
     form, operands = arguments.form, arguments.operands
     with settings.overriding(arguments.options or settings.thread.overrides), outside_autocast(), torch.no_grad():
-        result = eager.run(form, *operands.values())
+        result = launching.run(form, tuple(operands.values()))
     _show_observers(form, operands)
     return list(result) if isinstance(result, tuple) else [result]
 
@@ -113,27 +113,14 @@ def _show_observers(form: Form, operands: Operands) -> None:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     arguments = _Arguments(*inputs)
-    tensors = tensors_of(arguments.operands)
-    unread: set[str] = set()
-    if is_affine(Program.parse(arguments.formula)):  # keep no more than torch would: a frozen layer's input may go
-        unread = {name for name in tensors if name.startswith(INPUT)}
-        unread |= set() if any(tensors[slot].requires_grad for slot in B_SLOTS if slot in tensors) else {"a"}
-    ctx.arguments = arguments._replace(tensors=())
-    ctx.stand_ins = {name: (tensors[name].shape, tensors[name].dtype) for name in unread}
-    ctx.tensor_names = list(tensors)
-    ctx.save_for_backward(*(None if name in unread else tensor for name, tensor in tensors.items()))
+    ctx.options = arguments.options
+    saving.save(ctx, arguments.form, list(arguments.operands.values()))
 
 
-def _backward(ctx: Any, output_gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-    def stand_in(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        return output_gradients[0].new_empty((), dtype=dtype).expand(shape)
-
-    names = ctx.tensor_names
-    saved = zip(names, ctx.saved_tensors, strict=True)
-    arguments = ctx.arguments._replace(tensors=[stand_in(*ctx.stand_ins[n]) if t is None else t for n, t in saved])
-    wanted = [name for name, needed in zip(names, ctx.needs_input_grad[0], strict=True) if needed]
-    multiply = partial(call, options=arguments.options)
-    found = gradients(Program.parse(arguments.formula), arguments.operands, output_gradients, wanted, multiply)
+def _backward(ctx: Any, of_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
+    names = [name for name in ctx.form.names if name not in ctx.numbers]
+    wanted = list(compress(names, ctx.needs_input_grad[0]))
+    found = saving.backward(ctx, of_outputs, wanted, partial(call, options=ctx.options))
     return [found.get(name) for name in names], *[None] * 7
 
 

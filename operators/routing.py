@@ -1,5 +1,7 @@
 """Which way a call takes: straight to a launch, through the registered operator, or through torch's own operators."""
 
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,11 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands
-from tilewright.operators import baseline, counting, eager, registered, settings
-from tilewright.operators.eager import PLAIN_TYPES, key_for
+from tilewright.operators import baseline, counting, launching, registered, saving, settings
 from tilewright.operators.form import DTYPES, OPERAND_DTYPES, Form, check, named, result_dtype, tensors_of
 from tilewright.operators.launching import Result, deliver, without_kernel
-from tilewright.operators.memo import launches
+from tilewright.operators.memo import PLAIN_TYPES, find, remember
 from tilewright.operators.overlap import check_outputs
 
 _OUR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
@@ -24,9 +25,19 @@ _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def multiply(form: Form, a: Any, b: Any, *rest: Any) -> Result:
-    if not (_is_intercepted() or _is_any_autocast_enabled()) and (launch := launches.get(key_for(form, a, b, rest))):
-        return launch(a, b, *rest)
-    return _route(form, (as_tensor(a, "a"), as_tensor(b, "b"), *rest))
+    if _is_intercepted():
+        return _route(form, autocast(form, _with_tensors(a, b, rest)))
+    if _is_any_autocast_enabled():
+        values = autocast(form, _with_tensors(a, b, rest))
+        with registered.outside_autocast():
+            launch = find(form, values[0], values[1], values[2:])
+            return launch(*values) if launch else _route(form, values)
+    launch = find(form, a, b, rest)
+    return launch(a, b, *rest) if launch else _route(form, _with_tensors(a, b, rest))
+
+
+def _with_tensors(a: Any, b: Any, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (as_tensor(a, "a"), as_tensor(b, "b"), *rest)
 
 
 def _is_intercepted() -> bool:
@@ -47,6 +58,15 @@ def as_tensor(given: Any, name: str, expected: str = "a tensor") -> torch.Tensor
     raise ArgumentTypeError(f"Expected {name} to be {expected} or a DLPack array, but got {type(given).__name__}.")
 
 
+def autocast(form: Form, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The factors in autocast's dtype, where it is on. As in torch, a call with `out` is left alone."""
+    device_type = values[0].device.type
+    if "out" in form.names or device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return values
+    dtype, count = torch.get_autocast_dtype(device_type), 3 if "b_up" in form.names else 2
+    return (*[each.to(dtype) if each.dtype in _AUTOCAST_DTYPES else each for each in values[:count]], *values[count:])
+
+
 def _route(form: Form, values: tuple[Any, ...]) -> Result:
     given = named(form, values)
     operands, lacking = normalised(given)
@@ -56,16 +76,43 @@ def _route(form: Form, values: tuple[Any, ...]) -> Result:
     plain = Form(form.names, form.formula, False, form.fast_accum, form.out_dtype, form.config)
     if reason := why_not_ours(operands):
         result = _through_torch(plain, operands, reason)
-    elif _is_intercepted() or _needs_gradients(operands) or not _all_real(operands):
+    elif _is_intercepted() or not _all_real(operands):
         result = deliver(registered.call(plain, operands), operands)
     else:
-        with registered.outside_autocast():
-            result = eager.run(plain, *operands.values()) if changed else eager.run(form, *values)
+        run = _run_differentiably if _needs_gradients(operands) else launching.run
+        result = run(plain, tuple(operands.values())) if changed else run(form, values)
     if "out" in given:
         return tuple([given[slot] for slot in OUT_SLOTS]) if "out2" in given else given["out"]
     if not lacking:
         return result
     return tuple([out.squeeze(lacking) for out in result]) if isinstance(result, tuple) else result.squeeze(lacking)
+
+
+def _run_differentiably(form: Form, values: tuple[Any, ...]) -> Result:
+    launch = partial(_Product.apply, form)
+    result = launch(*values)
+    if not find(form, values[0], values[1], values[2:]):
+        remember(form, values, launch)
+    return result
+
+
+class _Product(torch.autograd.Function):
+    """Eager autograd, in a small part of the host time that the registered operator's takes."""
+
+    @staticmethod
+    def forward(ctx: Any, form: Form, *values: Any) -> Result:
+        result = launching.run(form, values)
+        ctx.options = settings.current().as_overrides
+        saving.save(ctx, form, values)
+        # torch as the fallback may return a view, which autograd would forbid changing in place.
+        return tuple(out.detach() for out in result) if isinstance(result, tuple) else result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *of_outputs: torch.Tensor) -> tuple[Any, ...]:
+        wanted = list(compress(ctx.form.names, ctx.needs_input_grad[1:]))
+        with settings.overriding(ctx.options), registered.outside_autocast():
+            found = saving.backward(ctx, of_outputs, wanted, lambda form, given: [multiply(form, *given.values())])
+        return None, *map(found.get, ctx.form.names)
 
 
 def normalised(given: Operands) -> tuple[dict[str, Any], tuple[int, ...]]:
@@ -74,16 +121,12 @@ def normalised(given: Operands) -> tuple[dict[str, Any], tuple[int, ...]]:
     if a.dim() == 0 or b.dim() == 0:
         raise ShapeError(f"Expected a and b to have a dimension or more, but got {a.dim()} and {b.dim()}.")
     lacking = () if "offsets" in given else (-2,) * (a.dim() == 1) + (-1,) * (b.dim() == 1)
-    device_type = a.device.type
-    autocast = "out" not in given and device_type != "meta" and torch.is_autocast_enabled(device_type)
     for name, tensor in tensors_of(given).items():
         follows_result = name in OUT_SLOTS or name.startswith(INPUT)
         if -1 in lacking and (follows_result or name in B_SLOTS):
             tensor = tensor.unsqueeze(-1)
         if -2 in lacking and (name == "a" or (follows_result and tensor.dim() > 0)):
             tensor = tensor.unsqueeze(-2)
-        if autocast and (name == "a" or name in B_SLOTS) and tensor.dtype in _AUTOCAST_DTYPES:
-            tensor = tensor.to(torch.get_autocast_dtype(device_type))
         if name.startswith(INPUT) and a.dtype in OPERAND_DTYPES and not (tensor.dtype in DTYPES or tensor.is_complex()):
             tensor = tensor.to(torch.float64 if a.dtype is torch.float64 else torch.float32)  # a mask, say
         operands[name] = tensor.contiguous() if name == "offsets" else tensor

@@ -47,11 +47,9 @@ def compose(
     scale_b: Any = None,
     offsets: Any = None,
     gated: bool = False,
-    b_up: Any = None,
 ) -> tuple[str, dict[str, Any], int, bool]:
     """The formula, the operands, the number of outputs, and whether those go back as a tuple."""
-    if gated and b_up is None:
-        b, b_up = _halves(b)
+    b, b_up = _halves(b) if gated else (b, None)
     operands = {"a": a, "b": b, "b_up": b_up, "offsets": offsets}
     if offsets is not None:
         bias, scale_a, scale_b = _by_group(a, b, offsets, bias, scale_a, scale_b)

@@ -1,12 +1,15 @@
 from functools import partial
 
 import pytest
+import torch
 from calling import draw as draw_on
 from harness import CUBINS
 
 import tilewright.operators as ops
 from tilewright.kernels.runtime import driver
 from tilewright.operators import devices
+
+torch.set_num_threads(1)  # on tensors this small, more threads only spin
 
 
 @pytest.fixture

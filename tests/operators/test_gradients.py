@@ -161,6 +161,12 @@ def test_vmap_of_the_other_products(name, mapped):
     torch.testing.assert_close(torch.vmap(ours, dims)(*given), torch.vmap(torchs, dims)(*given))
 
 
+def test_the_result_of_a_fallback_may_be_changed_in_place():
+    x, weight, bias = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4), torch.randn(5)
+    found, expected = (linear(x, weight, bias).relu_().sum() for linear in (ops.linear, functional.linear))
+    torch.testing.assert_close(torch.autograd.grad(found, x), torch.autograd.grad(expected, x))
+
+
 def test_forward_mode_and_per_sample_gradients_go_through_torch():
     x, weight, tangent = torch.randn(5, 8), torch.randn(3, 8), torch.randn(5, 8)
     ops.linear(x, weight)
