@@ -14,10 +14,11 @@ from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.plan import Kernel, Plan, Residency
 from tilewright.kernels.problem import Problem
-from tilewright.layouts.tiling import Tiling
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from tilewright.layouts.tiling import Tiling
 
 C = TypeVar("C", bound=Config)
 
@@ -51,7 +52,7 @@ class Family(ABC, Generic[C]):
         """The cost model's time for each config."""
 
     @abstractmethod
-    def tiling(self, config: C, problem: Problem, gpu: Gpu) -> Tiling:
+    def tiling(self, config: C, problem: Problem, gpu: Gpu) -> "Tiling":
         """How a tile's sums are dealt out among threads."""
 
     @abstractmethod
