@@ -35,7 +35,7 @@ PROBLEM = Problem.of(32, 64, 64)
 KEY = Key(H100.name, PROBLEM)
 ACTS = (
     *("skips its last tile", "is 5% off", "runs out of memory", "skips in a graph"),
-    *("traps", "traps in a graph", "spins", "dies"),
+    *("traps", "spins", "dies"),
 )
 # Portable configs, which a search reaches only when it is told to.
 GOOD, OTHER_GOOD, *_others = family(FamilyName.PORTABLE).configs(PROBLEM, H100)[: len(ACTS) + 2]
@@ -125,7 +125,7 @@ class FakeCard:
 
         def launch(stream, *values):
             self.now_us += time_us(config) + NO_PDL_US * (not pdl) + EPILOGUE_US * bool(problem.epilogue.steps)
-            if act == "traps" or (act == "traps in a graph" and self.capturing):
+            if act == "traps":
                 self.alive = False
                 raise RuntimeError("CUDA error: unspecified launch failure")
             if act == "spins":

@@ -41,7 +41,11 @@ def tune(
         remark(
             f"Replaying times recorded on {recorded_sweeps().gpu.name}. Nothing is measured, and dispatch ignores it."
         )
-    results = campaign.run(workload)
+    try:
+        results = campaign.run(workload)
+    except KeyboardInterrupt:
+        remark("Stopped. Every finished problem is in the store, and running it again carries on.")
+        raise
     failed = [result for result in results if result.status is Status.FAILED]
     if len(failed) == len(results):
         raise MeasurementError(f"Nothing could be tuned. {failed[0].entry.problem}: {failed[0].reason}")

@@ -22,8 +22,10 @@ class Compiler:
         self._builds: dict[tuple[Kernel, CubinCache], Build] = {}
 
     def start(self, config: Config, problem: Problem, cubins: CubinCache) -> list[Build]:
-        if why_illegal(config, problem, self._gpu):
-            return []  # binding it says why
+        if reason := why_illegal(config, problem, self._gpu):
+            refusal: Build = Future()
+            refusal.set_result(f"It cannot run this problem: {reason}.")
+            return [refusal]
         return [self._build(kernel, cubins) for kernel in family(config.family).kernels(config, problem, self._gpu)]
 
     def _build(self, kernel: Kernel, cubins: CubinCache) -> Build:

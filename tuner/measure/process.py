@@ -2,8 +2,11 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from loky.backend import get_context  # unlike multiprocessing's, its processes never re-run the user's script
@@ -22,7 +25,7 @@ class Process:
     def __init__(self, index: int, opener: Opener | None) -> None:
         context = get_context("loky")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, index, opener), daemon=True)
+        self._process = context.Process(target=_serve, args=(far_end, os.getpid(), index, opener), daemon=True)
         self._process.start()
         far_end.close()
 
@@ -48,9 +51,22 @@ class Process:
         self._pipe.close()
 
 
-def _serve(pipe: Any, index: int, opener: Opener | None) -> None:
+def _serve(pipe: Any, parent: int, index: int, opener: Opener | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    from tilewright.tuner.measure.card import Card
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     from tilewright.tuner.measure.server import serve
 
-    serve(pipe, lambda: (opener or Card)(index))
+    serve(pipe, partial(opener or _open_card, index))
+
+
+def _open_card(index: int) -> "Card":
+    from tilewright.tuner.measure.card import Card
+
+    return Card(index)
+
+
+def _follow(parent: int) -> None:
+    """A killed parent must not leave a kernel spinning on the card."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

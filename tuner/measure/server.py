@@ -1,9 +1,6 @@
 """The measuring process's side of the pipe: one answer, a value or an error, to each request."""
 
 import gc
-import os
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +14,6 @@ from tilewright.tuner.measure.rig import Rig
 
 
 def serve(pipe: Any, open_card: Callable[[], Card]) -> None:
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     try:
         card = open_card()
         versions = installed_versions(nvrtc=".".join(map(str, nvrtc.version())), **card.versions())
@@ -51,10 +47,3 @@ def serve(pipe: Any, open_card: Callable[[], Card]) -> None:
             reason = one_line(error)
             answer = MeasurementError(reason) if card.is_alive() else CrashError(f"It trapped. {reason}")
         pipe.send(answer)
-
-
-def _follow_parent(parent: int) -> None:
-    """A killed parent must not leave a kernel spinning on the card."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)

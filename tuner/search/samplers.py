@@ -17,7 +17,11 @@ from tilewright.tuner.search.space import Space
 from tilewright.tuner.search.surrogate import Surrogate
 
 PLACE = "place"  # a trial's one parameter: its config's place in the space
-OPTIMISM = 1.0  # in standard deviations
+OPTIMISM = 2.0  # in standard deviations
+# A model that is right about all that it favours may still be wrong about a whole schedule that it does not.
+SCOUT_EVERY = 4  # picks
+SCOUTING_BONUS = 0.25  # in log time, for a value of a switch that no pick has had
+SWITCH_VALUES = 4  # a knob with no more than these is a switch
 
 Distributions = dict[str, BaseDistribution]
 
@@ -114,13 +118,18 @@ class CorrectedModel(ListSampler):
 
     def _begin(self, seed: int) -> None:
         self._surrogate = Surrogate(self.space)
+        switches = [column for column in self.space.knobs.values() if len(np.unique(column)) <= SWITCH_VALUES]
+        self._switches = np.array(switches).reshape(-1, len(self.space))
+        self._is_new = np.ones(self._switches.shape, bool)
 
     def _scores(self) -> np.ndarray:
         means, deviations = self._surrogate.log_times()
-        return means - OPTIMISM * deviations
+        scouts = (self._tried.sum() + 1) % SCOUT_EVERY == 0
+        return means - OPTIMISM * deviations - (SCOUTING_BONUS * self._is_new.any(axis=0) if scouts else 0)
 
     def _claim(self, place: int) -> None:
         self._surrogate.claim(place)
+        self._is_new &= self._switches != self._switches[:, [place]]
 
     def _observe(self, place: int, time_us: float) -> None:
         self._surrogate.observe(place, time_us)

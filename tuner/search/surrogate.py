@@ -14,7 +14,7 @@ NOISE = 0.02
 REACH = 2.5  # of a neighbourhood, in knobs
 
 PRIOR_DEVIATION = 0.1  # of the error, until measurements say otherwise
-PRIOR_WEIGHT = 4  # in measurements
+PRIOR_WEIGHT = 16  # in measurements
 WORST_SURPRISE = 0.2  # a config far slower than foreseen says little more than one somewhat slower
 
 
