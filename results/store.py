@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import MAX_EXTENT
 from tilewright.results.files import (
     MALFORMED,
     NewerFormatError,
@@ -31,9 +32,9 @@ from tilewright.results.record import FORMAT, Key, Record
 if TYPE_CHECKING:
     import pandas as pd
 
-# How a line from `Record.to_line` starts. The group is N with K.
+# How a line from `Record.to_line` starts. The groups are M, and the weight: N with K.
 _BEFORE_M = b'{"format":%d,"key":{"m":' % FORMAT
-_OWN_START = re.compile(re.escape(_BEFORE_M) + rb'\d{1,10},("n":\d+,"k":\d+),')
+_OWN_START = re.compile(re.escape(_BEFORE_M) + rb'(\d{1,10},)("n":\d+,"k":\d+,)')
 _END_OF_KEY = b'},"config":'
 
 
@@ -59,14 +60,15 @@ class Store:
 
     def find(self, key: Key, gpu: Gpu, *, replayed: bool = False) -> Record | None:
         """The best record of this key whose config is legal on `gpu`: a measurement, unless `replayed`."""
-        return self._index_or_nothing().ladder(key).best(key.problem.m, gpu, replayed)
+        return self._index_or_nothing().best(key, gpu, replayed)
 
     def neighbours(self, key: Key, gpu: Gpu, *, each_side: int = 1) -> list[Record]:
         """What `find` gives at the nearest smaller and larger M of the same key, by rising M."""
-        ladder = self._index_or_nothing().ladder(key)
-        below = range(bisect_left(ladder.ms, key.problem.m) - 1, -1, -1)
-        above = range(bisect_right(ladder.ms, key.problem.m), len(ladder.ms))
-        sides = [filter(None, (ladder.best(ladder.ms[rung], gpu, False) for rung in side)) for side in (below, above)]
+        index = self._index_or_nothing()
+        ms = index.ms(key)
+        below = range(bisect_left(ms, key.problem.m) - 1, -1, -1)
+        above = range(bisect_right(ms, key.problem.m), len(ms))
+        sides = [filter(None, (index.best(key.with_m(ms[place]), gpu) for place in side)) for side in (below, above)]
         return sorted((record for side in sides for record in islice(side, each_side)), key=lambda r: r.key.problem.m)
 
     def lines(self) -> list[Line]:
@@ -108,8 +110,8 @@ class Store:
         """Adds a record in place of its key's older ones, which a slower new measurement would not displace."""
         with self._locked():
             texts = self._texts()
-            for line in _Index(self.path, dict(texts)).ladder(record.key).lines(record.key.problem.m):
-                if line.record and line.record.replayed == record.replayed:
+            for line in _Index(self.path, dict(texts)).same_shape(record.key):
+                if line.record and (line.record.key, line.record.replayed) == (record.key, record.replayed):
                     del texts[line.number]
             self._publish([*texts.values(), record.to_line().encode()])
 
@@ -202,73 +204,65 @@ def intact(path: Path, lines: list[Line]) -> list[Record]:
     return [line.record for line in lines if line.record]
 
 
-class _Ladder:
-    """The lines of one key at every M."""
-
-    def __init__(self, path: Path, texts: dict[int, bytes], rungs: Iterable[tuple[int, int]] = ()) -> None:
-        self._path, self._texts = path, texts
-        self._rungs = sorted(rungs)  # M, and the line's number
-        self.ms = list(dict.fromkeys(m for m, _ in self._rungs))
-        self._best: dict[tuple[int, Gpu, bool], Record | None] = {}
-
-    def lines(self, m: int) -> list[Line]:
-        first, end = (bisect_left(self._rungs, (bound, 0)) for bound in (m, m + 1))
-        return [_parse(self._path, number, self._texts[number]) for _, number in self._rungs[first:end]]
-
-    def best(self, m: int, gpu: Gpu, replayed: bool) -> Record | None:
-        if (m, gpu, replayed) not in self._best:
-            if not (lines := self.lines(m)):
-                return None  # misses are not kept, since there is no end to them
-            records = intact(self._path, lines)
-            usable = (record for record in records if record.replayed == replayed and not record.why_unusable(gpu))
-            self._best[m, gpu, replayed] = min(usable, key=Record.preference, default=None)
-        return self._best[m, gpu, replayed]
-
-
 class _Index:
-    """Sorts lines by the text of their keys, and parses only what a lookup reaches: parsing all takes seconds."""
+    """Sorts lines by the text of their shapes, and parses only what a lookup reaches: parsing all takes seconds."""
 
     def __init__(self, path: Path, texts: dict[int, bytes]) -> None:
         self._path, self._texts = path, texts
-        self._weights = _weights(texts)
-        others = [self._parse(number) for number in texts if number not in self._weights]
+        self._shapes = _shapes(texts)
+        others = [self._parse(number) for number in texts if number not in self._shapes]
         intact(path, others)
         respelled = {line.number: line.record.to_line().encode() for line in others if line.record}  # by another tool
         self._texts |= respelled
-        self._weights |= _weights(respelled)
-        # A list for each weight would set off the garbage collector, which is slow once torch is loaded.
-        self._by_weight = sorted(self._weights, key=self._weights.__getitem__)
-        self._ladders: dict[bytes, dict[Key, _Ladder]] = {}
+        self._shapes |= _shapes(respelled)
+        # A list for each shape would set off the garbage collector, which is slow once torch is loaded.
+        self._by_shape = sorted(self._shapes, key=self._shapes.__getitem__)
+        # Shapes that the store lacks are not remembered, since there is no end to them.
+        self._best: dict[tuple[Key, Gpu, bool], Record | None] = {}
+        self._ms: dict[bytes, dict[Key, list[int]]] = {}
 
-    def ladder(self, key: Key) -> _Ladder:
-        weight = b'"n":%d,"k":%d' % (key.problem.n, key.problem.k)
-        if weight not in self._ladders:
-            first = bisect_left(self._by_weight, weight, key=self._weights.__getitem__)
-            end = bisect_right(self._by_weight, weight, key=self._weights.__getitem__)
-            if first < end:
-                self._ladders[weight] = self._ladders_of(self._by_weight[first:end])
-        return self._ladders.get(weight, {}).get(key.with_m(1)) or _Ladder(self._path, self._texts)
+    def same_shape(self, key: Key) -> list[Line]:
+        return [self._parse(number) for number in self._starting(b"%b%d," % (_weight(key), key.problem.m))]
+
+    def best(self, key: Key, gpu: Gpu, replayed: bool = False) -> Record | None:
+        if (key, gpu, replayed) not in self._best and (lines := self.same_shape(key)):
+            own = (record for record in intact(self._path, lines) if (record.key, record.replayed) == (key, replayed))
+            usable = (record for record in own if not record.why_unusable(gpu))
+            self._best[key, gpu, replayed] = min(usable, key=Record.preference, default=None)
+        return self._best.get((key, gpu, replayed))
+
+    def ms(self, key: Key) -> list[int]:
+        """Every M at which the key has a line, rising."""
+        weight = _weight(key)
+        if weight not in self._ms and (numbers := self._starting(weight)):
+            self._ms[weight] = self._ms_by_key(numbers)
+        return self._ms.get(weight, {}).get(key.with_m(1), [])
+
+    def _ms_by_key(self, numbers: list[int]) -> dict[Key, list[int]]:
+        by_spelling: dict[bytes, dict[int, int]] = defaultdict(dict)  # a key's text after M: each line's M
+        for number in numbers:
+            text = self._texts[number]
+            m, _, spelling = text[len(_BEFORE_M) : text.find(_END_OF_KEY)].partition(b",")
+            by_spelling[spelling][number] = int(m)
+        by_key: dict[Key, set[int]] = defaultdict(set)
+        for ms in by_spelling.values():
+            if record := next(filter(None, (self._parse(number).record for number in ms)), None):
+                by_key[record.key.with_m(1)].update(m for m in ms.values() if 0 < m <= MAX_EXTENT)
+        return {key: sorted(ms) for key, ms in by_key.items()}
+
+    def _starting(self, text: bytes) -> list[int]:
+        first, end = (bisect_left(self._by_shape, bound, key=self._shapes.__getitem__) for bound in (text, text + b"~"))
+        return self._by_shape[first:end]
 
     def _parse(self, number: int) -> Line:
         return _parse(self._path, number, self._texts[number])
 
-    def _ladders_of(self, numbers: list[int]) -> dict[Key, _Ladder]:
-        by_spelling: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
-        for number in numbers:
-            text = self._texts[number]
-            m, _, spelling = text[len(_BEFORE_M) : text.find(_END_OF_KEY)].partition(b",")
-            by_spelling[spelling].append((int(m), number))
-        by_key: dict[Key, list[tuple[int, int]]] = defaultdict(list)
-        for rungs in by_spelling.values():
-            if record := next(filter(None, (self._parse(number).record for _, number in rungs)), None):
-                by_key[record.key.with_m(1)] += rungs
-            else:
-                intact(self._path, [self._parse(number) for _, number in rungs])
-        return {key: _Ladder(self._path, self._texts, rungs) for key, rungs in by_key.items()}
+
+def _weight(key: Key) -> bytes:
+    return b'"n":%d,"k":%d,' % (key.problem.n, key.problem.k)
 
 
-def _weights(texts: dict[int, bytes]) -> dict[int, bytes]:
-    """N with K, for each line that looks like one of our own."""
-    return {
-        number: start[1] for number, text in texts.items() if (start := _OWN_START.match(text)) and text[-1:] == b"}"
-    }
+def _shapes(texts: dict[int, bytes]) -> dict[int, bytes]:
+    """The weight's text and then M's, for each line that looks like one of our own."""
+    starts = zip(texts.items(), map(_OWN_START.match, texts.values()), strict=True)
+    return {number: start[2] + start[1] for (number, text), start in starts if start and text[-1:] == b"}"}

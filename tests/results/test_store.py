@@ -127,10 +127,13 @@ def test_neighbours_are_the_nearest_usable_winners_of_the_same_weight(store, rec
     assert around(64) == [8, 128]
     assert around(64, each_side=2) == [1, 8, 128, 512]
     assert around(4096) == [512]
+    with store.path.open("a") as file:
+        file.writelines(record().to_line().replace('"m":16', f'"m":{m}') + "\n" for m in (0, 2**32))
+    assert (around(1), around(512)) == ([8], [128])
 
 
 def test_a_new_measurement_replaces_only_its_own_key(store, record):
-    kept, slower = [record(32), record(replayed=True)], record(time_us=11.0, stages=4)
+    kept, slower = [record(32), record(replayed=True), record(gpu="Another card")], record(time_us=11.0, stages=4)
     store.add(record(), *kept)
     store.replace(slower)
     assert store.records() == [*kept, slower]
