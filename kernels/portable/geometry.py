@@ -7,7 +7,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.problem import Major, Precision, Problem
-from tilewright.layouts import Layout, composition, logical_divide, make_layout, size, zipped_divide
+from tilewright.layouts import Layout, composition, logical_divide, make_layout, size
 from tilewright.layouts.atoms import WARP, MmaAtom, fma, matrix_copy_rows, mma_sync, wide_dmma
 from tilewright.layouts.banks import Access, vectorised
 from tilewright.layouts.shared import CHUNK_BYTES
@@ -32,13 +32,13 @@ def atom_for(problem: Problem, gpu: Gpu) -> MmaAtom:
 
 @dataclass(frozen=True)
 class OperandTile:
-    """One stage of A (axis 0) or of B (axis 1), as rows by K. It lies in shared memory as it does in global memory."""
+    """One stage of A (axis 0) or of B (axis 1), as rows by K."""
 
     geometry: "Geometry"
     axis: int
     rows: int
     dtype: DType
-    k_major: bool
+    k_major: bool  # in global memory
     aligned: bool
 
     @property
@@ -47,20 +47,32 @@ class OperandTile:
 
     @property
     def bytes(self) -> int:
-        return self.rows * self.depth * self.dtype.bytes
+        return (self.rows + self.padding) * self.depth * self.dtype.bytes
 
     @property
     def line(self) -> int:
-        """The extent of the contiguous axis."""
+        """The extent of the axis that is contiguous in global memory."""
         return self.depth if self.k_major else self.rows
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether copies turn it. FMAs take one K at a time, and vectors along K would crowd their register banks."""
+        return self.k_major and uses_fma(self.geometry.problem)
+
+    @property
+    def padding(self) -> int:
+        """It spreads transposing copies over the banks. A swizzle would take an address register for each K."""
+        return CHUNK_BYTES // self.dtype.bytes if self.is_transposed else 0
+
+    @property
     def layout(self) -> Layout:
-        return Layout((self.rows, self.depth), (self.depth, 1) if self.k_major else (1, self.rows))
+        """In shared memory."""
+        along_k = self.k_major and not self.is_transposed
+        return Layout((self.rows, self.depth), (self.depth, 1) if along_k else (1, self.rows + self.padding))
 
     @property
     def copy_elements(self) -> int:
-        return CHUNK_BYTES // self.dtype.bytes if self.aligned else 1
+        return CHUNK_BYTES // self.dtype.bytes if self.aligned and not self.is_transposed else 1
 
     @property
     def is_asynchronous(self) -> bool:
@@ -76,10 +88,10 @@ class OperandTile:
         """How many each copying thread makes for a stage."""
         return self.rows * self.depth // (self.copy_elements * self.copying_threads)
 
-    @property
-    def writes(self) -> Access:
-        """Threads take neighbouring vectors, so global reads coalesce."""
-        return _dealt(self.rows * self.depth, self.copy_elements, self.copying_threads, self.dtype.bytes)
+    def copied(self, tile: Layout) -> Access:
+        """Where each copy starts in a layout of (row, k). Threads take neighbouring vectors, so reads coalesce."""
+        by_lines = make_layout([tile[1], tile[0]]) if self.k_major else tile
+        return _dealt(by_lines, self.copy_elements, self.copying_threads, self.dtype.bytes)
 
     @property
     def atoms(self) -> int:
@@ -93,7 +105,7 @@ class OperandTile:
         atom = self.geometry.tiling.atom
         fragment = (atom.a, atom.b)[self.axis]
         assert fragment is not None
-        return size(fragment.shape[1]) * self.atoms * self.geometry.atoms_k * self.dtype.bytes
+        return size(fragment.shape[1]) * self.atoms * self.dtype.bytes
 
     @property
     def uses_ldmatrix(self) -> bool:
@@ -160,7 +172,7 @@ class Slab:
     @cached_property
     def vectors(self) -> Access:
         """Where in the row-major slab each thread finds those."""
-        return _dealt(self.rows * self.cols, self.output_elements, self.geometry.threads, self.element_bytes)
+        return _dealt(Layout(self.rows * self.cols), self.output_elements, self.geometry.threads, self.element_bytes)
 
     @cached_property
     def writes(self) -> Access:
@@ -208,15 +220,8 @@ class Geometry:
         return Slab(self)
 
     @property
-    def atoms_k(self) -> int:
-        """Atoms along K in a step. FMAs take enough for a whole vector of a K-major operand."""
-        if uses_fma(self.problem) and (self.a.k_major or self.b.k_major):
-            return CHUNK_BYTES // self.problem.dtype.bytes
-        return 1
-
-    @property
     def step_k(self) -> int:
-        return self.atoms_k * self.tiling.atom.depth
+        return self.tiling.atom.depth
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -242,7 +247,7 @@ class Geometry:
         data = (sums * self.slab.element_bytes + 2 * self.fragment_bytes) // REGISTER_BYTES
         addresses = sum(tile.copies * (1 if tile.aligned else 2) for tile in tiles)
         packs_bytes = problem.dtype.bytes == 1 and not (self.a.k_major and self.b.k_major)
-        needs_scratch = (problem.dtype.is_fp8, packs_bytes, self.atoms_k > 1)  # partial sums, bytes, renamed sums
+        needs_scratch = (problem.dtype.is_fp8, packs_bytes, uses_fma(problem))  # partial sums, bytes, renamed sums
         return BASE_REGISTERS + data + addresses + SCRATCH_REGISTERS * sum(needs_scratch)
 
     def _operand(self, axis: int, rows: int, dtype: DType, major: Major, aligned: bool) -> OperandTile:
@@ -258,8 +263,8 @@ def kind_of(problem: Problem) -> Problem:
 geometry_of = lru_cache(maxsize=4096)(Geometry)  # call it with a `kind_of`
 
 
-def _dealt(elements: int, width: int, threads: int, element_bytes: int) -> Access:
-    """A dense run of elements, dealt out in vectors to each thread in turn."""
-    vectors = zipped_divide(Layout(elements), width)[1]
+def _dealt(elements: Layout, width: int, threads: int, element_bytes: int) -> Access:
+    """Elements, dealt out in vectors to each thread in turn."""
+    vectors = logical_divide(elements, width)[1]
     own, turns = logical_divide(vectors, threads)
     return Access(own, turns, width, element_bytes)

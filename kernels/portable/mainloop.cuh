@@ -8,6 +8,8 @@ using Accumulators = Accumulator[PLANES][OperandA::ATOMS][OperandB::ATOMS][ATOM_
 
 constexpr u32 STAGE_BYTES = OperandA::TILE_BYTES + PLANES * OperandB::TILE_BYTES;
 static_assert(STEPS % 2 == 0, "each tile of K must start on the same one of the two sets of fragments");
+// Copies hide between mma instructions. Spread among FMAs, they make ptxas hoist loads until the registers run out.
+constexpr int COPYING_STEPS = USES_FMA ? 1 : STEPS - 1;
 
 DEVICE u32 b_offset(u32 stage, int plane) { return stage + OperandA::TILE_BYTES + plane * OperandB::TILE_BYTES; }
 
@@ -22,9 +24,9 @@ struct Copiers {
     }
   }
 
-  template <int PARTS> DEVICE void copy(u32 stage, int part) {
-    a.copy<PARTS>(stage, part);
-    UNROLL for (int plane = 0; plane < PLANES; ++plane) b[plane].copy<PARTS>(b_offset(stage, plane), part);
+  template <int PART, int PARTS> DEVICE void copy(u32 stage) {
+    a.copy<PART, PARTS>(stage);
+    UNROLL for (int plane = 0; plane < PLANES; ++plane) b[plane].copy<PART, PARTS>(b_offset(stage, plane));
   }
 
   DEVICE void commit() {
@@ -46,25 +48,32 @@ struct Fragments {
   DEVICE void multiply_into(Accumulators& sums) {
     a.prepare();
     UNROLL for (int plane = 0; plane < PLANES; ++plane) b[plane].prepare();
-    UNROLL for (int k = 0; k < ATOMS_K; ++k) {
-      UNROLL for (int plane = 0; plane < PLANES; ++plane) {
-        UNROLL for (int n = 0; n < OperandB::ATOMS; ++n) {
-          UNROLL for (int turn = 0; turn < OperandA::ATOMS; ++turn) {
-            const int m = n % 2 ? OperandA::ATOMS - 1 - turn : turn;  // to and fro: neighbours share an operand
-            multiply_atom(sums[plane][m][n], a.atom(m, k), b[plane].atom(n, k));
-          }
+    UNROLL for (int plane = 0; plane < PLANES; ++plane) {
+      UNROLL for (int n = 0; n < OperandB::ATOMS; ++n) {
+        UNROLL for (int turn = 0; turn < OperandA::ATOMS; ++turn) {
+          const int m = n % 2 ? OperandA::ATOMS - 1 - turn : turn;  // to and fro: neighbours share an operand
+          multiply_atom(sums[plane][m][n], a.atom(m), b[plane].atom(n));
         }
       }
     }
   }
 };
 
+// All steps of a stage but the last. As a loop it is too long for the compiler, which would leave it rolled.
+template <int STEP = 0>
+DEVICE void multiply_while_copying(Fragments (&fragments)[2], u32 reading, Copiers& copiers, u32 filling, Accumulators& sums) {
+  fragments[(STEP + 1) % 2].load(reading, STEP + 1);
+  copiers.copy<STEP, COPYING_STEPS>(filling);
+  fragments[STEP % 2].multiply_into(sums);
+  if constexpr (STEP + 2 < STEPS) multiply_while_copying<STEP + 1>(fragments, reading, copiers, filling, sums);
+}
+
 // Shared memory must be free on entry, and is free again on return.
 DEVICE void multiply_tile(const Operands& operands, const Sizes& sizes, const Tile& tile, Accumulators& sums) {
   if (tile.k_begin == tile.k_end) return;
   Copiers copiers(operands, sizes, tile);
   NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) {
-    copiers.copy<1>(stage * STAGE_BYTES, 0);
+    copiers.copy<0, 1>(stage * STAGE_BYTES);
     copiers.commit();
   }
   wait_for_copies<STAGES - 2>();
@@ -74,19 +83,15 @@ DEVICE void multiply_tile(const Operands& operands, const Sizes& sizes, const Ti
   u32 reading = 0, filling = (STAGES - 1) * STAGE_BYTES;
   fragments[0].load(reading, 0);
   NO_UNROLL for (int tiles_left = ceil_div(tile.k_end - tile.k_begin, TILE_K); tiles_left > 0; --tiles_left) {
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      if (step == STEPS - 1) {
-        // One barrier does two jobs: the next stage has arrived, and every warp has loaded the last of this one.
-        copiers.commit();
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        filling = reading;
-        reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
-      }
-      fragments[(step + 1) % 2].load(reading, (step + 1) % STEPS);
-      if (step < STEPS - 1) copiers.copy<STEPS - 1>(filling, step);
-      fragments[step % 2].multiply_into(sums);
-    }
+    multiply_while_copying(fragments, reading, copiers, filling, sums);
+    // One barrier does two jobs: the next stage has arrived, and every warp has loaded the last of this one.
+    copiers.commit();
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+    filling = reading;
+    reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
+    fragments[0].load(reading, 0);
+    fragments[1].multiply_into(sums);
   }
   wait_for_copies<0>();  // zeros from past the end of K are still landing
   __syncthreads();

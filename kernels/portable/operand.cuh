@@ -25,17 +25,18 @@ template <class Operand> class TileCopier {
   }
 
   // Starts one of PARTS shares of the tile. Whatever lies outside the matrix becomes zero.
-  template <int PARTS> DEVICE void copy(u32 tile_offset, int part) {
+  template <int PART, int PARTS> DEVICE void copy(u32 tile_offset) {
     if (Operand::COPYING_THREADS < THREADS && threadIdx.x >= Operand::COPYING_THREADS) return;
     const int lines_left = Operand::K_MAJOR ? rows_left : k_left, line_left = Operand::K_MAJOR ? k_left : rows_left;
     const int valid_bytes = RAGGED_LINES ? min(u32(line_left), u32(Operand::COPY_ELEMENTS)) * sizeof(Element) : COPY_BYTES;
     UNROLL for (int index = 0; index < Operand::COPIES; ++index) {
-      if (index * PARTS / Operand::COPIES != part) continue;
+      if (index * PARTS / Operand::COPIES != PART) continue;
       const u32 to = shared_address<typename Operand::Writes>(tile_offset, index);
       const int bytes = line_left > 0 && index * Operand::LINE_STEP < lines_left ? valid_bytes : 0;
       if constexpr (Operand::IS_ASYNCHRONOUS) copy_async<COPY_BYTES>(to, next, bytes);
       else shared_at<Element>(to) = bytes ? *next : Element{};
       next += Operand::LINE_STEP * line_stride;
+      if constexpr (Operand::IS_ASYNCHRONOUS) asm("" : "+l"(next));  // or each copy keeps its offset in registers
     }
   }
 
@@ -45,13 +46,11 @@ template <class Operand> class TileCopier {
   }
 };
 
-// What a thread holds of one step along K: the registers of its atoms, down the rows first and then along K.
+// What a thread holds of one step along K: the registers of its atoms.
 template <class Operand> struct Fragment {
   Word words[Operand::WORDS];
 
-  DEVICE const Word* atom(int along_rows, int along_k) const {
-    return words + (along_rows + Operand::ATOMS * along_k) * (Operand::WORDS / Operand::ATOMS / ATOMS_K);
-  }
+  DEVICE const Word* atom(int index) const { return words + index * (Operand::WORDS / Operand::ATOMS); }
 
   DEVICE void load(u32 tile_offset, int step) {
     UNROLL for (int index = 0; index < Operand::LOADS; ++index) {

@@ -7,11 +7,12 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.cuda import epilogue_source
 from tilewright.kernels.portable.geometry import Geometry, OperandTile, Slab, uses_fma
 from tilewright.kernels.problem import Grouping, Precision, Problem
-from tilewright.layouts import Layout, composition, size
+from tilewright.layouts import Layout, Swizzle, size
 from tilewright.layouts.atoms import MmaAtom
 from tilewright.layouts.banks import Access, best_swizzle
 
 KERNEL_NAME = "portable_gemm"  # as in kernel.cuh
+NO_SWIZZLE = Swizzle(0, 4, 3)
 
 _PTX_INPUTS = {DType.FP16: "f16", DType.FP32: "tf32", DType.FP64: "f64", DType.INT8: "s8"}  # the rest keep their names
 _PTX_SUMS = {DType.FP32: ("f32", "f"), DType.FP64: ("f64", "d"), DType.INT32: ("s32", "r")}  # with asm's constraint
@@ -43,7 +44,6 @@ def _constants(geometry: Geometry) -> str:
         THREADS=geometry.threads,
         STAGES=config.stages,
         STEPS=config.tile_k // geometry.step_k,
-        ATOMS_K=geometry.atoms_k,
         ATOM_SUMS=geometry.tiling.atom.values,
         USES_FMA=uses_fma(problem),
         ROUNDS_TO_TF32=problem.dtype is DType.FP32 and not uses_fma(problem),
@@ -53,9 +53,7 @@ def _constants(geometry: Geometry) -> str:
 
 
 def _operand(tile: OperandTile) -> str:
-    writes, reads = tile.writes, tile.reads
-    indices = Layout((tile.rows, tile.depth))
-    index_of_offset = Layout(indices.shape[::-1], indices.stride[::-1]) if tile.k_major else indices
+    writes, reads = tile.copied(tile.layout), tile.reads
     steps = size(tile.fragments[2])
     return (
         constants(
@@ -74,9 +72,9 @@ def _operand(tile: OperandTile) -> str:
             LOADS=size(reads.indices) // steps,
             LOAD_ELEMENTS=reads.width,
         )
-        + index_function("first_copied", thread=composition(index_of_offset, writes.threads))
+        + index_function("first_copied", thread=tile.copied(Layout((tile.rows, tile.depth))).threads)
         + index_function("loaded_value", element=tile.loaded_values)
-        + _accesses(Writes=writes, Reads=reads)
+        + _accesses(NO_SWIZZLE if tile.padding else best_swizzle(writes, reads), Writes=writes, Reads=reads)
     )
 
 
@@ -92,13 +90,12 @@ def _slab(slab: Slab) -> str:
             TURNS=size(vectors.indices),
         )
         + index_function("place", thread=vectors.threads, turn=vectors.indices)
-        + _accesses(Writes=slab.writes, Reads=slab.reads)
+        + _accesses(best_swizzle(slab.writes, slab.reads), Writes=slab.writes, Reads=slab.reads)
     )
 
 
-def _accesses(**accesses: Access) -> str:
-    """What `shared_address` needs for each access to one tile, under the swizzle that suits them all."""
-    swizzle = best_swizzle(*accesses.values())
+def _accesses(swizzle: Swizzle, **accesses: Access) -> str:
+    """What `shared_address` needs for each access to one tile."""
     return "".join(
         _struct(
             name,

@@ -27,7 +27,7 @@ MAX_COPIES = 48  # a thread's copies for one stage are unrolled
 SIDES = (8, 16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
 STAGES = range(2, 9)
-SEARCHED_STAGES = (3, 4, 6)
+LEAST_SEARCHED_STAGES = 3
 KNOB_VALUES = {"tile_m": SIDES, "tile_n": SIDES, "tile_k": SIDES, "warps_m": WARPS, "warps_n": WARPS, "stages": STAGES}
 
 # For untuned calls, which cannot wait for the space to be enumerated. Small tiles wait on memory, so they look further.
@@ -75,13 +75,18 @@ def _why_unmovable(name: str, tile: OperandTile) -> str | None:
 def search_space(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
     """The legal configs, with only the arrangement of warps that loads the fewest fragments for each tile."""
     best: dict[tuple[int, ...], Geometry] = {}
-    for tiling, depth, stages in product(_tilings(atom_for(kind, gpu)), _depths(kind), SEARCHED_STAGES):
+    for tiling, depth, stages in product(_tilings(atom_for(kind, gpu)), _depths(kind), _stages(kind)):
         config = PortableConfig(tiling.rows, tiling.cols, depth, *tiling.groups, stages)
         geometry = geometry_of(config, kind, gpu)
         if not why_illegal(geometry):
             key = (config.tile_m, config.tile_n, config.tile_k, geometry.threads, stages)
-            best[key] = min(best.get(key, geometry), geometry, key=lambda rival: rival.fragment_bytes)
+            best[key] = min(best.get(key, geometry), geometry, key=_fragments)
     return tuple(best[key].config for key in sorted(best))
+
+
+def _fragments(geometry: Geometry) -> tuple[int, int]:
+    """In a tie, wide warps: their FMAs meet fewer conflicts among register banks."""
+    return geometry.fragment_bytes, geometry.config.warps_n
 
 
 @lru_cache(maxsize=256)
@@ -93,7 +98,7 @@ def shortlist(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
 
 def _legal_pipelines(rung: PortableConfig, kind: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
     shallow, usual, _ = _depths(kind)
-    for depth, stages in product((usual, shallow), (rung.stages, min(SEARCHED_STAGES))):
+    for depth, stages in product((usual, shallow), (rung.stages, LEAST_SEARCHED_STAGES)):
         config = replace(rung, tile_k=depth, stages=stages)
         if not why_illegal(geometry_of(config, kind, gpu)):
             yield config
@@ -102,6 +107,11 @@ def _legal_pipelines(rung: PortableConfig, kind: Problem, gpu: Gpu) -> Iterator[
 def _depths(kind: Problem) -> tuple[int, ...]:
     """FMAs take far more instructions for each byte, and the unrolled stage should stay in the instruction cache."""
     return tuple(line_bytes // kind.dtype.bytes for line_bytes in ((32, 64, 128) if uses_fma(kind) else (64, 128, 256)))
+
+
+def _stages(kind: Problem) -> tuple[int, ...]:
+    """FMAs spend so long on a stage that one more hardly matters."""
+    return (LEAST_SEARCHED_STAGES, 6) if uses_fma(kind) else (LEAST_SEARCHED_STAGES, 4, 6)
 
 
 @cache
