@@ -6,9 +6,9 @@ from math import gcd
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.tilings import Registers, registers_needed, tiling_for
+from tilewright.kernels.hopper.tilings import Registers, promotes, registers_needed, tiling_for
 from tilewright.kernels.problem import Major, Problem
-from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS
+from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS, wgmma
 from tilewright.layouts.cluster import Cluster, Multicast
 from tilewright.layouts.shared import BANK_ROW_BYTES, CORE_LINES, SharedTile
 from tilewright.layouts.tiling import Tiling
@@ -19,6 +19,7 @@ SUM_BYTES = 4
 MAX_BOX_LINES = 256
 MIN_SHARED_BOX_LINES = 64  # sharers take smaller tiles in turn rather than cut them up
 MAX_BUFFERS = 4
+HOLDING_REGISTERS = 8  # where the held rounds belong
 WIDE_ROUND, NARROW_ROUND = 64, 32  # columns of an atom that are stored together
 
 
@@ -76,7 +77,7 @@ class Blueprint:
     @property
     def moves_registers(self) -> bool:
         """Whether the consumers take registers from the producer. With few to spare, ptxas would spill otherwise."""
-        needed, registers = registers_needed(self.tiling, self.kind, self.config.swap), self.registers
+        needed, registers = self._registers_needed + self.held_rounds * self._round_registers, self.registers
         return registers.consumer > registers.at_launch and needed + 16 > registers.at_launch
 
     @property
@@ -173,6 +174,22 @@ class Blueprint:
         if self.config.direct_store:
             return 0
         return min(MAX_BUFFERS, self.rounds, self.spare_bytes // self.config.consumers // self.staging.bytes)
+
+    @cached_property
+    def held_rounds(self) -> int:
+        kind = self.kind
+        if not (self.config.holds and self.buffers) or promotes(kind) or kind.epilogue.outputs > 1:
+            return 0
+        spare_registers = self.registers.consumer - self._registers_needed - HOLDING_REGISTERS
+        return max(0, min(self.rounds - self.buffers, spare_registers // self._round_registers))
+
+    @property
+    def _registers_needed(self) -> int:
+        return registers_needed(self.tiling, self.kind, self.config.swap)
+
+    @property
+    def _round_registers(self) -> int:
+        return wgmma(self.round_cols).values // (2 if self.kind.out_dtype.bytes == 2 else 1)
 
     def _operand(self, rows: int, atom_rows: int, major: Major, planes: int, multicast: Multicast) -> OperandTile:
         element_bytes, k_major = self.kind.dtype.bytes, major is Major.K

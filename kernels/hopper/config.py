@@ -31,6 +31,7 @@ class HopperConfig(Config):
     cluster_n: int = 1
     cluster_k: int = 1
     direct_store: bool = False  # from registers, not through shared memory
+    holds: bool = False  # rounds that find no free buffer wait in registers, and leave during the next tile
     stream_k: int = 0  # the most clusters that share each tile of the last, partial wave
     slices: int = 1  # parts of K whose products a second kernel adds
 
@@ -59,6 +60,7 @@ class HopperConfig(Config):
             f"split{self.cluster_k}": self.cluster_k > 1,
             f"stream{self.stream_k}": self.stream_k > 0,
             f"slices{self.slices}": self.slices > 1,
+            "holds": self.holds,
             "direct": self.direct_store,
             f"band{self.band}": self.band != HopperConfig.band,
             f"prefetch{self.prefetch}": self.prefetch > 0,

@@ -19,7 +19,6 @@ from tilewright.layouts.shared import SharedTile
 from tilewright.layouts.tiling import Tiling
 
 HELPER_THREADS = 256
-_GEMM_FILES = ("arithmetic", "parameters", "pipeline", "scheduler", "producer", "mainloop", "split_k", "store", "gemm")
 _PTX_TYPES = {DType.FP16: "f16", DType.FP32: "tf32", DType.INT8: "s8"}
 
 
@@ -38,7 +37,8 @@ def gemm_kernel(it: Blueprint) -> Kernel:
         _copy_maps(swap),
         _staging_maps(None if it.config.direct_store else it.staging),
         _wgmma(it.tiling.atom, it.kind, swap, it.a.tile.row_major, it.b.tile.row_major),
-        _device(*_GEMM_FILES),
+        _device("arithmetic", "parameters", "pipeline", "scheduler", "producer", "mainloop", "split_k"),
+        _device("round", "staging", "store", "gemm"),
     ]
     return Kernel("tilewright_gemm", "\n".join(parts), it.gpu.arch, it.threads, it.smem_bytes, it.cluster.size)
 
@@ -96,6 +96,7 @@ def _constants(it: Blueprint) -> str:
         INBOX_AT=it.inbox_at,
         BARRIERS_AT=it.barriers_at,
         BUFFERS=max(it.buffers, 1),
+        HELD_ROUNDS=it.held_rounds,
         BUFFER_BYTES=it.staging.bytes,
         ROUND_M=it.staging.rows,
         ROUND_N=it.staging.cols,

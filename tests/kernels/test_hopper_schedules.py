@@ -14,9 +14,10 @@ FP8 = LARGE | {"tile_k": 128}
 
 SCHEDULES = {
     "two CTAs on an SM": SMALL | {"ctas_per_sm": 2, "prefetch": 1, "evict_first": True},
-    "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256},
+    "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256, "holds": True},
     "ping-pong": LARGE | {"tile_m": 64, "pingpong": True, "cluster_n": 2, "signal": 2},
     "three consumers, swapped": LARGE | {"tile_m": 104, "tile_n": 192, "consumers": 3, "swap": True, "signal": 0},
+    "held rounds, streamed": LARGE | {"tile_n": 208, "stages": 5, "stream_k": 2, "holds": True},
     "two instructions wide": LARGE | {"tile_n": 320},
     "cluster of 8": MEDIUM | {"cluster_m": 4, "cluster_n": 2},
     "split in a cluster": SMALL | {"cluster_k": 3},

@@ -1,13 +1,14 @@
 // The kernel: CONSUMERS warpgroups multiply and store, and a last one loads.
 // Cooperative consumers share each tile. In ping-pong two take tiles in turn, so one stores while the other multiplies.
-DEVICE void consume(const Params& params, int consumer) {
-  const int group = PINGPONG ? 0 : consumer;
+DEVICE void consume(const Params& params, int warp) {
+  const int consumer = warp / 4, group = PINGPONG ? 0 : consumer;
   Scheduler scheduler(params);
-  Work work;
+  const Work& work = scheduler.work;
+  wait_for_barriers();
   Ring ring;
-  Staging staging(consumer);
-  bool busy = first_work(params, scheduler, work);
-  for (u32 count = 0; busy; busy = scheduler.next(work), ++count) {
+  Writer writer(params, warp, group);
+  u32 count = 0;
+  for (begin_work(params, scheduler); scheduler.busy; scheduler.advance(), ++count) {
     if constexpr (PINGPONG) {
       if (count % 2 != consumer) {
         ring.skip(work.end_step - work.first_step);
@@ -18,17 +19,21 @@ DEVICE void consume(const Params& params, int consumer) {
     if constexpr (CLUSTER_K > 1) open_inbox();
 
     Accumulators acc;
+    const auto after_step = [&](int step) {
+      const bool is_last = step + 1 == work.end_step;
+      if constexpr (HELD_ROUNDS > 0) writer.store_held(is_last ? HELD_ROUNDS : step - work.first_step);
+    };
     const auto pass_turn = [&] {
       if (PINGPONG && lane() == 0) arrive(turn_barrier(consumer ^ 1));
     };
     if constexpr (PROMOTES) multiply_promoting(acc, ring, work, group, params, pass_turn);
-    else multiply(acc, ring, work, group, pass_turn);
+    else multiply(acc, ring, work, group, after_step, pass_turn);
 
     if (CLUSTER_K > 1 && !reduce_in_cluster(acc, count % 2)) continue;
     if (STREAM_K && !reduce_in_stream(acc, work, scheduler, params)) continue;
-    store_tile(acc, work, group, staging, params);
+    writer.write(acc, work);
   }
-  if constexpr (!DIRECT_STORE) staging.finish();
+  writer.finish();
 }
 
 DEVICE void prefetch_maps(const Params& params) {
@@ -39,24 +44,24 @@ DEVICE void prefetch_maps(const Params& params) {
 
 extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), CTAS_PER_SM)
 tilewright_gemm(const __grid_constant__ Params params) {
-  constexpr int LOADING_WARP = 4 * CONSUMERS;
+  constexpr int LOADING_WARP = 4 * CONSUMERS, OPENING_WARP = LOADING_WARP + 2;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
   if (params.signal == AT_START) let_next_kernel_start();
-  if (warp == LOADING_WARP && elect_one_lane()) prefetch_maps(params);
-  if (warp == 0 && elect_one_lane()) init_barriers();
-  __syncwarp();
-  if constexpr (CLUSTER > 1) sync_cluster();
-  else __syncthreads();
-
-  if (warp >= LOADING_WARP) {
-    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == LOADING_WARP) {
-      if (elect_one_lane()) produce(params);
-    } else if (warp == LOADING_WARP + 1 && !GROUPED) {
-      if (elect_one_lane()) warm_l2(params);
-    }
-  } else {
+  if (warp < LOADING_WARP) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-    consume(params, warp / 4);
+    consume(params, warp);
+    return;
   }
+  if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
+  if (warp >= OPENING_WARP) {
+    if (elect_one_lane()) warp == OPENING_WARP ? init_barriers() : prefetch_maps(params);
+    __syncwarp();
+    wait_for_barriers();
+    return;
+  }
+  Scheduler scheduler(params);
+  wait_for_barriers();
+  if (!elect_one_lane()) return;
+  if (warp == LOADING_WARP) produce(params, scheduler);
+  else if (scheduler.busy) warm_l2(params, scheduler.work);
 }

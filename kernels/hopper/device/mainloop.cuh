@@ -16,7 +16,8 @@ DEVICE void multiply_atom(Acc* sums, const Ring& ring, int group, int atom, int 
 }
 
 // One step's wgmmas stay in flight while the next are issued. `issued` runs once the last ones are.
-template <class Issued> DEVICE void multiply(Accumulators& acc, Ring& ring, const Work& work, int group, Issued issued) {
+template <class AfterStep, class Issued>
+DEVICE void multiply(Accumulators& acc, Ring& ring, const Work& work, int group, AfterStep after_step, Issued issued) {
   int step = work.first_step;
   u32 previous = 0;
   NO_UNROLL do {
@@ -31,6 +32,7 @@ template <class Issued> DEVICE void multiply(Accumulators& acc, Ring& ring, cons
     if (started) release(previous);
     previous = ring.stage;
     ring.advance();
+    after_step(step);
   } while (++step < work.end_step);
   issued();
   wait_for_wgmmas<0>();

@@ -35,6 +35,12 @@ DEVICE void init_barriers() {
   publish_barriers();
 }
 
+// Every warp calls it, each from its own branch: a value that is live across a change of registers would spill.
+DEVICE void wait_for_barriers() {
+  if constexpr (CLUSTER > 1) sync_cluster();
+  else sync_cta();
+}
+
 // A position in the ring. It carries on from tile to tile.
 struct Ring {
   u32 stage = 0, parity = 0;

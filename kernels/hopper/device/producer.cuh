@@ -32,12 +32,10 @@ template <class Operand> DEVICE void load_tile(u32 tile, u32 full, const Source&
   });
 }
 
-DEVICE void produce(const Params& params) {
-  Scheduler scheduler(params);
-  Work work;
+DEVICE void produce(const Params& params, Scheduler& scheduler) {
+  const Work& work = scheduler.work;
   Ring ring;
-  bool busy = first_work(params, scheduler, work);
-  for (; busy; busy = scheduler.next(work)) {
+  for (begin_work(params, scheduler); scheduler.busy; scheduler.advance()) {
     NO_UNROLL for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
       const u32 full = full_barrier(ring.stage);
       ring.wait_until_empty();
@@ -58,9 +56,7 @@ template <class Operand> DEVICE void prefetch_tiles(const Source& source, int st
 }
 
 // L2 is coherent, so this is safe even if the previous kernel is still writing the operands.
-DEVICE void warm_l2(const Params& params) {
-  Work work;
-  if (!params.prefetch_steps || !Scheduler(params).next(work)) return;
+DEVICE void warm_l2(const Params& params, const Work& work) {
   const int first = work.first_step, end = min(work.end_step, first + params.prefetch_steps);
   prefetch_tiles<OperandB>(b_source(params, work), first + ceil_div(work.m, TILE_M), end, ceil_div(params.schedule.m, TILE_M));
   prefetch_tiles<OperandA>(a_source(params, work), first + ceil_div(work.n, TILE_N), end, ceil_div(params.schedule.n, TILE_N));

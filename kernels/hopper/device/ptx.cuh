@@ -5,6 +5,10 @@ extern __shared__ __align__(1024) u8 shared_memory[];
 
 DEVICE u32 shared_address(int offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
 
+DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+DEVICE u32 bits_of(int value) { return value; }
+DEVICE u32 bits_of(u32 value) { return value; }
+
 // ---- Threads
 
 DEVICE bool elect_one_lane() {
@@ -13,6 +17,7 @@ DEVICE bool elect_one_lane() {
   return elected;
 }
 
+DEVICE void sync_cta() { asm volatile("bar.sync 0;" ::: "memory"); }
 DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" :: "r"(warpgroup + 1) : "memory"); }
 
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
@@ -62,7 +67,19 @@ DEVICE void wait(u32 barrier, u32 parity) {
   } while (!ended);
 }
 
-// ---- Flags in global memory
+// ---- Global memory
+
+// Given a branch instead, the compiler works out each address afresh inside it.
+template <class T> DEVICE void store_if(bool wanted, T* target, T value) {
+  if constexpr (sizeof(T) == 4)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+                 :: "r"(int(wanted)), "l"(target), "r"(bits_of(value)));
+  else if constexpr (sizeof(T) == 2)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}"
+                 :: "r"(int(wanted)), "l"(target), "h"(value.bits));
+  else if (wanted)
+    *target = value;
+}
 
 DEVICE void store_release(u64* flag, u64 value) {
   asm volatile("st.release.gpu.global.b64 [%0], %1;" :: "l"(flag), "l"(value) : "memory");
@@ -138,6 +155,3 @@ template <int NEWEST> DEVICE void wait_for_wgmmas() {
 // Keeps the compiler from reading an accumulator before the wait for its wgmma.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
-
-DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
-DEVICE u32 bits_of(int value) { return value; }

@@ -8,21 +8,15 @@ struct Work {
 
 class Scheduler {
  public:
+  Work work;
+  bool busy = false;  // whether `work` is still to do
+
   DEVICE explicit Scheduler(const Params& params) : schedule(params.schedule), group_ends(params.group_ends) {
     if constexpr (STREAM_K) stream_end = stream_begin(cluster() + 1);
+    if constexpr (!GROUPED) advance();  // the previous kernel may still be writing the groups' sizes
   }
 
-  DEVICE bool next(Work& work) {
-    if constexpr (GROUPED) return next_in_groups(work);
-    if (tile < schedule.whole_tiles) {
-      locate(tile, work);
-      take_steps(work, work.layer - work.batch * schedule.slices.value);
-      tile += clusters();
-      return true;
-    }
-    if constexpr (STREAM_K) return next_streamed(work);
-    return false;
-  }
+  DEVICE void advance() { busy = GROUPED ? next_in_groups() : next_whole() || (STREAM_K && next_streamed()); }
 
   static DEVICE int cluster() { return blockIdx.x / CLUSTER; }
 
@@ -42,7 +36,7 @@ class Scheduler {
   static DEVICE int first_col(int tile_col) { return (tile_col * CLUSTER_N + rank_n(cluster_rank())) * TILE_N; }
 
   // Tiles run down bands of a few rows, and the bands to and fro, so that those in flight share operands in L2.
-  DEVICE void locate(int index, Work& work) const {
+  DEVICE void locate(int index) {
     const int in_layer = schedule.layer_tiles.remainder(index);
     const int band = schedule.band_tiles.quotient(in_layer), in_band = schedule.band_tiles.remainder(in_layer);
     const int top = band * schedule.band_rows.value;
@@ -56,19 +50,27 @@ class Scheduler {
     work.m_end = schedule.m;
   }
 
-  DEVICE void take_steps(Work& work, int slice) const {
+  DEVICE void take_steps(int slice) {
     const int part = slice * CLUSTER_K + rank_k(cluster_rank());
     work.first_step = schedule.step_ranges.begin(part);
     work.end_step = schedule.step_ranges.begin(part + 1);
   }
 
+  DEVICE bool next_whole() {
+    if (tile >= schedule.whole_tiles) return false;
+    locate(tile);
+    take_steps(work.layer - work.batch * schedule.slices.value);
+    tile += clusters();
+    return true;
+  }
+
   // A cluster takes its range from the back. So it publishes the start of one tile before it finishes another, for
   // which it waits on lower clusters only. Those were launched first, so two kernels at once cannot deadlock.
-  DEVICE bool next_streamed(Work& work) {
+  DEVICE bool next_streamed() {
     const int begin = stream_begin(cluster());
     if (stream_end == begin) return false;
     const int streamed = schedule.steps.quotient(stream_end - 1), tile_begin = streamed * schedule.steps.value;
-    locate(schedule.whole_tiles + streamed, work);
+    locate(schedule.whole_tiles + streamed);
     work.first_step = max(begin - tile_begin, 0);
     work.end_step = stream_end - tile_begin;
     stream_end = tile_begin + work.first_step;
@@ -77,7 +79,7 @@ class Scheduler {
 
   DEVICE int group_tile_rows() const { return ceil_div(group_end - group_begin, CLUSTER_M * TILE_M); }
 
-  DEVICE bool next_in_groups(Work& work) {
+  DEVICE bool next_in_groups() {
     while (tile >= tiles_before_group + group_tile_rows() * schedule.tiles_n) {
       tiles_before_group += group_tile_rows() * schedule.tiles_n;
       if (++group == schedule.groups) return false;
@@ -90,16 +92,14 @@ class Scheduler {
     work.m = group_begin + first_row(in_group % rows);
     work.n = min(first_col(in_group / rows), schedule.last_n);
     work.m_end = group_end;
-    take_steps(work, 0);
+    take_steps(0);
     tile += clusters();
     return true;
   }
 };
 
-// Finds a CTA's first tile while the previous kernel still runs, unless that kernel may be writing the groups' sizes.
-DEVICE bool first_work(const Params& params, Scheduler& scheduler, Work& work) {
-  const bool found = !GROUPED && scheduler.next(work);
+DEVICE void begin_work(const Params& params, Scheduler& scheduler) {
   wait_for_earlier_kernels();
   if (params.signal == AFTER_WAIT) let_next_kernel_start();
-  return GROUPED ? scheduler.next(work) : found;
+  if constexpr (GROUPED) scheduler.advance();
 }
