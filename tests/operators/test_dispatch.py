@@ -1,8 +1,7 @@
 """Which kernel a problem gets, on an H100 that need not be there."""
 
-import statistics
-import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -131,14 +130,20 @@ def test_groups_never_go_to_torch_which_would_read_their_offsets_on_the_host(tun
 
 
 @pytest.mark.parametrize("weight", [(4096, 4096), (28672, 4096), (4096, 14336), (1000, 3000)], ids=str)
-def test_a_sweep_of_m_needs_few_kernels_and_each_choice_is_quick(level, weight):
+def test_a_sweep_of_m_needs_few_kernels(level, weight):
     """With the shipped table, which holds the first three weights."""
     ops.GlobalOptions().fallback = False
-    kernels, times_s = set(), []
+    kernels = set()
     for m in [*range(1, 65), *range(65, 8193, level.pick(23, 1, 1))]:
-        problem, start = Problem.of(m, *weight), time.thread_time()
+        problem = Problem.of(m, *weight)
         config = dispatch.choose(problem, H100).config
-        times_s.append(time.thread_time() - start)
         kernels.update(family(config.family).kernels(config, problem, H100))
     assert len(kernels) <= 32
-    assert statistics.quantiles(times_s, n=10)[0] < 0.002  # the quickest tenth, which a busy machine disturbs least
+
+
+def test_a_choice_asks_the_cost_model_once_and_never_enumerates_the_space(tuned, ranked, monkeypatch):
+    tuned.add(*(record(config, m) for config, m in zip(ranked, (100, 200, 300, 400), strict=False)))
+    hopper = family("hopper")
+    monkeypatch.setattr(hopper, "configs", None)
+    monkeypatch.setattr(hopper, "predict_us", Mock(wraps=hopper.predict_us))
+    assert (chosen()[0], hopper.predict_us.call_count) == ("nearest", 1)

@@ -13,6 +13,7 @@ from tilewright.operators import memo
 # Each child imports afresh. The first compiles bytecode, and a busy machine may slow any of them.
 IMPORTS = """
 import json, os, sys, time, torch
+torch_s = time.thread_time()
 before, sys.dont_write_bytecode, sys.pycache_prefix = set(sys.modules), False, sys.argv[1]
 for _ in range(4):
     if os.fork() == 0:
@@ -24,7 +25,7 @@ for _ in range(4):
         from tilewright.kernels.gpu import H100
         from tilewright.kernels.problem import Problem
         ops.dispatch.choose(Problem.of(100, 4096, 4096), H100)
-        print(json.dumps([import_s, sorted(set(sys.modules) - before)]), flush=True)
+        print(json.dumps([import_s / torch_s, sorted(set(sys.modules) - before)]), flush=True)
         os._exit(0)
     os.wait()
 """
@@ -32,9 +33,9 @@ for _ in range(4):
 
 def test_the_import_is_quick_and_calls_import_nothing_heavy(tmp_path):
     done = subprocess.run([sys.executable, "-P", "-c", IMPORTS, tmp_path], capture_output=True, text=True, check=True)
-    import_s, modules = min(map(json.loads, done.stdout.splitlines()))
+    share_of_torchs_time, modules = min(map(json.loads, done.stdout.splitlines()))
     assert not {"optuna", "pandas", "sympy", "plotly", "scipy", "torch._dynamo", "tilewright.tuner"} & set(modules)
-    assert import_s < 0.15
+    assert share_of_torchs_time < 0.1  # 150 ms where torch takes 1.5 s
 
 
 @pytest.mark.usefixtures("kernels_only")

@@ -226,6 +226,15 @@ def test_arrays_come_in_through_dlpack(draw, x, weight):
     assert_right(out, exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_arrays_of_other_libraries(monkeypatch, library):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    asarray = pytest.importorskip(library).asarray
+    a, b = (np.random.randint(-4, 5, shape).astype(np.float16) for shape in [(24, 64), (64, 48)])
+    assert np.array_equal(ops.gemm(asarray(a), asarray(b)).cpu(), a @ b)
+
+
 def test_out_may_interleave_with_a_in_one_buffer(draw, weight):
     memory = draw(24, 112)
     a, out = memory[:, :64], memory[:, 64:]
