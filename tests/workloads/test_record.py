@@ -115,6 +115,16 @@ def test_autocast_and_tf32_are_seen(request):
     assert workload.problems == [Problem.of(8, 8, 8, "fp32", precision=Precision.TF32), Problem.of(8, 8, 8)]
 
 
+def test_a_compiled_function_is_recorded_and_still_compiles_afterwards():
+    graphs, x = [], tensor(8, 16)
+    compiled = torch.compile(lambda x: x @ x.T, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for _ in range(2):
+        with tuner.record() as workload:
+            compiled(x)
+        compiled(x)
+        assert (counts(workload), len(graphs)) == ({Problem.of(8, 8, 16): 1}, 1)
+
+
 def test_what_cannot_be_tuned_never_ends_the_run():
     complex_, huge = tensor(4, 4, dtype=torch.complex64), tensor(2**21, 2**21, device="meta")
     with tuner.record() as workload:

@@ -15,7 +15,7 @@ from tilewright.tuner.tables import Format, FormatOption, print_table, remark
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload
 
-MAX_PROBLEMS = 1_000_000  # with --every-m; each takes up to a millisecond to choose for
+MAX_PROBLEMS = 1_000_000  # with --every-m; each takes a millisecond or two to choose for
 
 
 @takes_workload

@@ -27,7 +27,8 @@ def record() -> Iterator[Workload]:
     The tensors may be on any device, `meta` included. `workload.save(path)` writes a file for the commands.
     """
     recorder = _Recorder()
-    with counting.observing(recorder.see_ours), recorder:
+    # A compiled function that met a dispatch mode would give up compiling for good.
+    with torch.compiler.set_stance("force_eager"), counting.observing(recorder.see_ours), recorder:
         yield recorder.workload
 
 
