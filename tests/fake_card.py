@@ -20,7 +20,7 @@ from tilewright.kernels.operands import OUT_SLOTS, operands
 from tilewright.kernels.problem import Problem
 from tilewright.operators import baseline
 from tilewright.results.record import Key
-from tilewright.tuner.measure import cublaslt, rig
+from tilewright.tuner.measure import cublaslt, inductor, rig
 from tilewright.tuner.measure.operand_sets import set_bytes, span_bytes, torch_dtype
 from tilewright.tuner.measure.reference import reference_bytes
 
@@ -69,6 +69,7 @@ class FakeCard:
         patch(rig, "sets_wanted", lambda problem: 3)
         patch(rig, "rough_us", lambda problem: 200.0)
         patch(baseline, "bound", self._bound)
+        patch(inductor, "binder", self._compiled)
         patch(cublaslt, "Proposals", partial(_Proposals, self))
         patch(cublaslt, "WORKSPACE_BYTES", 1024)
 
@@ -118,6 +119,11 @@ class FakeCard:
             return _torchs_way(problem, slots)()
 
         return run
+
+    def _compiled(self, problem, example):
+        if problem.m == QUICK_TORCH_M:
+            raise RuntimeError("Triton is missing")
+        return partial(self._bound, problem)
 
     def _bind(self, config, problem, *where, pdl, sm_limit):
         real = self._real_bind and self._real_bind(config, problem, *where, pdl=pdl, sm_limit=sm_limit)

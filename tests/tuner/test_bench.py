@@ -85,6 +85,14 @@ def test_fused_work_races_our_plain_product(worker, tmp_path, epilogue, n):
     assert contest.own.cublaslt_us is None
 
 
+def test_torch_compile_races_on_request_and_a_peer_that_fails_is_named(worker, command, tmp_path):
+    rows = (f"f,{m},64,64,bf16,bias_gelu" for m in (32, QUICK_TORCH_M))
+    printed = command("bench", workload(tmp_path, *rows), "--compiled")
+    assert [row.others_us.get("torch.compile") for row in saved_run().measurements] == [pytest.approx(TORCH_US), None]
+    assert f"Not raced: torch.compile on {QUICK_TORCH_M}x64x64" in printed.err
+    assert "Triton is missing" in printed.err
+
+
 def test_a_record_and_its_row_can_come_from_one_race(worker):
     (tuned,) = tune_each(worker, [Task(KEY, Effort(trials=3), Lineup())])
     row = Contest.of(Entry(PROBLEM), KEY, H100, tuned.record.config, tuned.standings).own

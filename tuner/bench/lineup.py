@@ -72,6 +72,7 @@ class Contest:
 
     own: Measurement  # of our kernel, as with `fallback=False`
     dispatched: Measurement  # of what a call runs by default, which may be torch
+    absent: dict[Peer, str]  # why a peer that was entered has no time
 
     @classmethod
     def of(
@@ -100,7 +101,8 @@ class Contest:
             origin=(origin if config else Origin.FALLBACK).value,
             unsupported=None if ours else standings.failures.get(config, reason) if config else reason,
         )
+        absent = {peer: why for peer, why in standings.failures.items() if isinstance(peer, Peer)}
         if not torch or (offers and offers[0].config):
-            return cls(own, own)
+            return cls(own, own, absent)
         on_torch = replace(own, time_us=torch.time_us, error=torch.error, no_pdl_us=None, config=None, unsupported=None)
-        return cls(own, on_torch)
+        return cls(own, on_torch, absent)

@@ -64,5 +64,9 @@ def complaints(rows: Sequence[Measurement]) -> list[str]:
     return lines
 
 
+def absences(contests: Sequence[Contest]) -> list[str]:
+    return [f"Not raced: {peer} on {it.own.problem}. {why}" for it in contests for peer, why in it.absent.items()]
+
+
 def _word(name: str) -> str:
     return name.lower().replace(" ", "_").replace(".", "_")

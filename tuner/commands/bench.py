@@ -71,7 +71,7 @@ def _show(run: Run, contests: list[Contest], style: Format) -> None:
         print_table(groups, columns=_used(groups), title="Geometric means of each peer's time over ours")
     else:
         print_table(rows, style)
-    for line in report.complaints(run.measurements):
+    for line in [*report.complaints(run.measurements), *report.absences(contests)]:
         remark(line)
 
 

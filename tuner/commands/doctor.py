@@ -28,7 +28,7 @@ _PROBE = Problem.of(128, 128, 128)
 
 def doctor(style: FormatOption = Format.TABLE) -> None:
     """Check the driver, torch, NVRTC and the home folder, and run one kernel. It exits with 1 if a check fails."""
-    rows = {}
+    rows: dict[str, dict[str, str]] = {}
 
     def check(name: str, attempt: Callable[[], str], *needs: str) -> None:
         if lacking := [need for need in needs if rows[need]["status"] != "ok"]:
