@@ -92,14 +92,17 @@ class Device:
     def map_writer(self, tensor_map: TensorMap, destination: int) -> Callable[[int], None]:
         """A function that makes the 128 bytes at `destination` describe the tensor at a given address."""
         cuda = _cuda()
-        target, replace_address, encoded = cuda.CUtensorMap(_ptr=destination), cuda.cuTensorMapReplaceAddress, False
+        target, replace_address, encoded = cuda.CUtensorMap(_ptr=destination), cuda.cuTensorMapReplaceAddress, None
 
         def write(address: int) -> None:
             nonlocal encoded
-            if not encoded or replace_address(target, address)[0]:  # replacing fails on a thread with no context
+            if address == encoded:  # weights stay put, and the allocator repeats itself
+                return
+            if encoded is None or replace_address(target, address)[0]:  # replacing fails on a thread with no context
+                encoded = None
                 with self._current():
                     _encode(tensor_map, address, destination)
-                encoded = True
+            encoded = address
 
         return write
 

@@ -31,14 +31,13 @@ class Executable:
         self._writers: dict[str, list[Writer]] = {slot: [] for slot in slots + [WORKSPACE] * (plan.workspace_bytes > 0)}
         self._memory: list[Any] = []  # the driver holds raw pointers into these
         self._launchers = [device.launcher(it.kernel, it.grid, self._pack(it, device), pdl) for it in plan.launches]
-        self._updates = list(self._writers.values())
+        self._writes = [(write, place) for place, writers in enumerate(self._writers.values()) for write in writers]
         self._lock = Lock()  # the parameters are shared, and the driver releases the GIL before it copies them
 
     def __call__(self, stream: int, *values: float) -> None:
         with self._lock:
-            for writers, value in zip(self._updates, values, strict=True):
-                for write in writers:
-                    write(value)
+            for write, place in self._writes:
+                write(values[place])
             for launch in self._launchers:
                 launch(stream)
 

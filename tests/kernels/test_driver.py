@@ -5,9 +5,13 @@ import os
 import struct
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
+
+from tilewright.kernels.errors import SetupError
+from tilewright.kernels.runtime import driver
 
 SETUP = """
 import json, pathlib, sys, threading
@@ -101,6 +105,7 @@ with driver.open_device(0)._current():
 """)
     assert calls["resident"] == [{"ctas": 264}]
     assert len(calls["cuTensorMapEncodeTiled"]) == 1
+    assert [it["address"] - 32 for it in calls["cuTensorMapReplaceAddress"]] == [HIGH, 512]
     seen = [(it["stream"], it["words"][16] - 32, it["attributes"]) for it in calls["cuLaunchKernelEx"]]
     assert seen == [(0, 256, {}), (9, HIGH, {}), (9, 512, {}), (0, 512, {})]
 
@@ -130,3 +135,9 @@ def test_a_refusal_names_its_cause(run, function, status, kind, words):
     (error,) = run("executable(0)(0, 256, 0, 0)", **{function: status})["error"]
     assert error["kind"] == kind
     assert words in error["message"]
+
+
+@pytest.mark.skipif(bool(find_library("cuda")), reason="This machine has a driver.")
+def test_a_missing_driver_is_named():
+    with pytest.raises(SetupError, match=r"The NVIDIA driver \(libcuda.so.1\) was not found"):
+        driver.open_device(0)
