@@ -247,8 +247,9 @@ class Geometry:
         data = (sums * self.slab.element_bytes + 2 * self.fragment_bytes) // REGISTER_BYTES
         addresses = sum(tile.copies * (1 if tile.aligned else 2) for tile in tiles)
         packs_bytes = problem.dtype.bytes == 1 and not (self.a.k_major and self.b.k_major)
-        needs_scratch = (problem.dtype.is_fp8, packs_bytes, uses_fma(problem))  # partial sums, bytes, renamed sums
-        return BASE_REGISTERS + data + addresses + SCRATCH_REGISTERS * sum(needs_scratch)
+        needs_scratch = (problem.dtype.is_fp8, packs_bytes, uses_fma(problem))  # loose values
+        partial_sums = sums * self.config.tile_k // self.step_k // 2 if problem.dtype.is_fp8 else 0  # ptxas adds late
+        return BASE_REGISTERS + data + addresses + partial_sums + SCRATCH_REGISTERS * sum(needs_scratch)
 
     def _operand(self, axis: int, rows: int, dtype: DType, major: Major, aligned: bool) -> OperandTile:
         starts_anywhere = self.problem.grouping.value == major.value  # groups cut the contiguous axis

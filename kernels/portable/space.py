@@ -24,6 +24,7 @@ MAX_REGISTERS = 255
 MAX_SUM_REGISTERS = 128
 MAX_WARPS = 8  # more could not each have all of a thread's registers
 MAX_COPIES = 48  # a thread's copies for one stage are unrolled
+MAX_UNROLLED_FMAS = 2048  # a longer stage takes seconds to compile, and strains the instruction cache
 SIDES = (8, 16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
 STAGES = range(2, 9)
@@ -78,7 +79,8 @@ def search_space(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
     for tiling, depth, stages in product(_tilings(atom_for(kind, gpu)), _depths(kind), _stages(kind)):
         config = PortableConfig(tiling.rows, tiling.cols, depth, *tiling.groups, stages)
         geometry = geometry_of(config, kind, gpu)
-        if not why_illegal(geometry):
+        is_too_long = uses_fma(kind) and tiling.values * depth > MAX_UNROLLED_FMAS
+        if not is_too_long and not why_illegal(geometry):
             key = (config.tile_m, config.tile_n, config.tile_k, geometry.threads, stages)
             best[key] = min(best.get(key, geometry), geometry, key=_fragments)
     return tuple(best[key].config for key in sorted(best))
@@ -105,7 +107,7 @@ def _legal_pipelines(rung: PortableConfig, kind: Problem, gpu: Gpu) -> Iterator[
 
 
 def _depths(kind: Problem) -> tuple[int, ...]:
-    """FMAs take far more instructions for each byte, and the unrolled stage should stay in the instruction cache."""
+    """FMAs take far more instructions for each byte."""
     return tuple(line_bytes // kind.dtype.bytes for line_bytes in ((32, 64, 128) if uses_fma(kind) else (64, 128, 256)))
 
 
