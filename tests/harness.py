@@ -15,10 +15,12 @@ from emulator.build import BUILD_FOLDER
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.errors import CompileError, UnsupportedError
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot, operands, typical_placement
+from tilewright.kernels.plan import Address, Launch, Plan
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision
 from tilewright.kernels.runtime.cache import CubinCache
-from tilewright.kernels.runtime.executable import bind
+from tilewright.kernels.runtime.executable import Executable, bind
 
 CUBINS = CubinCache(BUILD_FOLDER / "cubins")  # shared by all tests, and kept between runs
 GUARD_BYTES = 4096
@@ -29,9 +31,13 @@ _RANGES = {DType.FP32: (4095, 3), DType.FP64: (2**26, 255), DType.INT8: (127, 12
 _FP8_RANGES, _HALF_RANGES = (2, 2), (15, 15)
 
 
-def sample(family, problem, gpu, count, seed=0):
+def sample(family, problem, gpu, count, seed=0, where=None):
     """Seeded configs, picked so that each shows as many knob values as it can that those before it lacked."""
-    configs = list(family.configs(problem, gpu))
+    if reason := family.why_unsupported(problem, gpu):
+        raise UnsupportedError(reason)
+    configs = list(filter(where, family.configs(problem, gpu)))
+    if not configs:
+        raise UnsupportedError(f"The {family.name} family has no such config.")
     pool = random.Random(f"{seed} {problem}").sample(configs, min(len(configs), max(count, 500)))
     chosen, seen = [], set()
     while pool and len(chosen) < count:
@@ -40,6 +46,44 @@ def sample(family, problem, gpu, count, seed=0):
         pool.remove(config)
         chosen.append(config)
     return chosen
+
+
+def compiled_sample(family, problem, gpu, count, **options):
+    """A sample with real cubins. Only ptxas can tell that a legal config spills, so a few may be passed over."""
+    chosen, flaws = [], []
+    for config in sample(family, problem, gpu, count + 2 + count // 4, **options):
+        try:
+            for kernel in family.kernels(config, problem, gpu):
+                CUBINS.get(kernel)
+        except CompileError as error:
+            if "was rejected" not in str(error):
+                raise
+            flaws.append(f"`{config}`: {error}")
+            continue
+        chosen.append(config)
+        if len(chosen) == count:
+            break
+    assert len(flaws) <= 2 + count // 4 and chosen, flaws
+    return chosen
+
+
+def launch(card, kernel, *arguments, grid=1):
+    """Runs a kernel of a test's own. Its parameters are tensors, which become pointers, and fields of a plan."""
+    tensors = {f"tensor{place}": it for place, it in enumerate(arguments) if isinstance(it, torch.Tensor)}
+    fields = [Address(f"tensor{place}") if f"tensor{place}" in tensors else it for place, it in enumerate(arguments)]
+    card.load(kernel, CUBINS)
+    executable = Executable(Plan((Launch(kernel, grid, tuple(fields)),)), list(tensors), card, pdl=False)
+    addresses = [tensor.data_ptr() for tensor in tensors.values()]
+    _execute(card, executable, addresses, [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors.values()])
+
+
+def _execute(card, executable, values, allocations):
+    if isinstance(card, EmulatedDevice):
+        with card.confined_to(allocations):
+            executable(0, *values)
+    else:
+        executable(torch.cuda.current_stream().cuda_stream, *values)
+        torch.cuda.synchronize()
 
 
 def check(config, problem, card, **options):
@@ -122,12 +166,7 @@ class Case:
         slots = ["out" if slot == self._in_place else slot for slot in operands(self.problem)]
         values = [self._guarded[slot].address if slot in self._guarded else self.values[slot] for slot in slots]
         values += [workspace.address] * (executable.workspace_bytes > 0)
-        if self._device == "cuda":
-            executable(torch.cuda.current_stream().cuda_stream, *values)
-            torch.cuda.synchronize()
-        else:
-            with self.card.confined_to((it.address, it.bytes) for it in [*self._guarded.values(), workspace]):
-                executable(0, *values)
+        _execute(self.card, executable, values, [(it.address, it.bytes) for it in [*self._guarded.values(), workspace]])
 
     def _allocate(self, slot, operand):
         p = self.problem

@@ -1,0 +1,48 @@
+"""The support matrix: every feature, and the one table of which family lacks which, and why."""
+
+from enum import Enum
+
+from tilewright.kernels.config import FamilyName
+
+
+class Feature(Enum):
+    """The value is the feature's row in docs/support.md."""
+
+    OTHER_CARDS = "sm_80, sm_86, sm_89, sm_100 and sm_120"
+    BF16 = "bf16"
+    FP16 = "fp16"
+    TF32 = "fp32, multiplied as tf32"
+    FP32 = "fp32, in full precision"
+    FP64 = "fp64"
+    FP8 = "FP8: e4m3, e5m2 or one of each"
+    INT8 = "int8"
+    OUT_DTYPE = "an output in another 8-, 16- or 32-bit type"
+    OUT_FP64 = "an fp64 output from narrower operands"
+    TRANSPOSED = "transposed operands"
+    UNALIGNED = "any strides and addresses"
+    BATCH = "batches and broadcasting"
+    EMPTY_K = "K = 0"
+    EPILOGUE = "epilogues: scales, `c`, bias, activations and your own"
+    TWO_OUTPUTS = "a second output"
+    GATED = "gated products"
+    BLOCK_SCALES = "FP8 block scales"
+    GROUPS_M = "groups along M"
+    GROUPS_K = "groups along K"
+    SPLIT_K = "K split among SMs"
+    SM_LIMIT = "`sm_limit`"
+
+
+LACKS = {
+    FamilyName.HOPPER: {
+        Feature.OTHER_CARDS: "only sm_90 has wgmma",
+        Feature.FP32: "wgmma multiplies fp32 only as tf32",
+        Feature.FP64: "wgmma has no fp64",
+        Feature.OUT_FP64: "its stores take at most 4 bytes an element",
+        Feature.EMPTY_K: "TMA cannot describe an operand with no K",
+        Feature.GROUPS_K: "TMA cannot stop at the end of a group along K",
+    },
+    FamilyName.PORTABLE: {
+        Feature.BLOCK_SCALES: "its main loop does not apply them",
+        Feature.SPLIT_K: "one CTA sums the whole of K",
+    },
+}

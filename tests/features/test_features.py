@@ -1,0 +1,165 @@
+"""Each feature on each family, with sampled configs, on shapes that end inside a tile along every axis."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from emulator import SMALL_H100, EmulatedDevice
+from features.matrix import LACKS, Feature
+from harness import Case, compiled_sample
+
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue import math
+from tilewright.kernels.epilogue.function import epilogue
+from tilewright.kernels.epilogue.program import NUMBER, Input, InputKind
+from tilewright.kernels.epilogue.trace import trace
+from tilewright.kernels.family import GENERATED
+from tilewright.kernels.operands import Strides
+from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.tuner.workloads.fusions import with_fusion
+
+uses = pytest.mark.uses
+
+
+def ragged(m=136, n=176, k=272, **rest):
+    return Problem.of(m, n, k, **rest)
+
+
+@pytest.fixture
+def check(family, card, level):
+    def check(problem, where=None, sm_limit=None, on=card, **operands):
+        configs = compiled_sample(family, problem, on.gpu, level.pick(1, 6, 40), where=where)
+        case = Case(problem, on, **operands)
+        for config in configs:
+            case.check(config, sm_limit=sm_limit)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        pytest.param({"dtype": "bf16"}, marks=uses(Feature.BF16)),
+        pytest.param({"dtype": "fp16", "out_dtype": "fp32"}, marks=uses(Feature.FP16, Feature.OUT_DTYPE)),
+        pytest.param({"dtype": "fp32", "precision": Precision.TF32}, marks=uses(Feature.TF32)),
+        pytest.param({"dtype": "fp32"}, marks=uses(Feature.FP32)),
+        pytest.param({"dtype": "fp64"}, marks=uses(Feature.FP64)),
+        pytest.param({"dtype": "e5m2", "b_dtype": "e4m3"}, marks=uses(Feature.FP8)),
+        pytest.param(
+            {"dtype": "e4m3", "out_dtype": "e4m3", "precision": Precision.FAST_ACCUM},
+            marks=uses(Feature.FP8, Feature.OUT_DTYPE),
+        ),
+        pytest.param({"dtype": "int8"}, marks=uses(Feature.INT8)),
+        pytest.param({"dtype": "bf16", "out_dtype": "fp64"}, marks=uses(Feature.OUT_FP64)),
+    ],
+    ids=lambda types: "-".join(types.values()),
+)
+def test_types(check, types):
+    check(ragged(**types))
+
+
+@uses(Feature.OTHER_CARDS)
+def test_an_older_card(check):
+    check(ragged(), on=EmulatedDevice(replace(SMALL_H100, capability=86, smem_per_sm_bytes=100 * 1024)))
+
+
+@uses(Feature.TRANSPOSED)
+@pytest.mark.parametrize(
+    "dtype",
+    ["bf16", pytest.param("int8", marks=uses(Feature.INT8)), pytest.param("fp32", marks=uses(Feature.FP32))],
+)
+def test_transposed_operands(check, dtype):
+    check(ragged(144, dtype=dtype, a_major="m", b_major="n"))
+
+
+@uses(Feature.UNALIGNED)
+def test_no_stride_is_1(check):
+    strides = {"a": Strides(0, 401, 3), "b": Strides(0, 2, 263), "out": Strides(0, 2, 140)}
+    check(ragged(67, 101, 131), strides=strides)
+
+
+@uses(Feature.UNALIGNED)
+def test_aligned_slices_that_end_inside_a_vector(check):
+    check(ragged(67, 101, 131, b_major="n", a_aligned=True, b_aligned=True))
+
+
+@uses(Feature.BATCH)
+def test_a_batch_that_shares_b(check):
+    check(ragged(72, batch=3), strides={"b": Strides(0, 1, 272)})
+
+
+@uses(Feature.EMPTY_K, Feature.EPILOGUE)
+def test_an_empty_k_leaves_the_bias(check):
+    check(with_fusion(ragged(k=0), "bias"))
+
+
+@uses(Feature.EPILOGUE)
+def test_accumulating_in_place(check):
+    check(with_fusion(ragged(), "residual"), in_place="in0")
+
+
+@epilogue
+def every_kind_of_input(acc, number, element, row, column, matrix):
+    y = acc * number * element + row
+    return math.where(y > column, math.gelu(y), matrix), y
+
+
+@uses(Feature.EPILOGUE, Feature.TWO_OUTPUTS, Feature.BATCH)
+def test_an_epilogue_with_every_kind_of_input_and_two_outputs(check):
+    inputs = {
+        "number": NUMBER,
+        "element": Input(InputKind.ELEMENT, DType.FP32),
+        "row": Input(InputKind.ROW, DType.FP16, batched=True),
+        "column": Input(InputKind.COLUMN, DType.FP32),
+        "matrix": Input(InputKind.MATRIX, DType.BF16, batched=True),
+    }
+    recipe = every_kind_of_input(**dict.fromkeys(inputs, 0.0)).recipe
+    check(ragged(72, batch=2, epilogue=trace(inputs=tuple(inputs.values()), user=recipe).program))
+
+
+@uses(Feature.GATED)
+def test_a_gated_product(check):
+    check(with_fusion(ragged(), "gated_silu"))
+
+
+@uses(Feature.FP8, Feature.BLOCK_SCALES)
+def test_block_scales(check):
+    check(ragged(dtype="e4m3", block_scaled=True))
+
+
+@uses(Feature.GROUPS_M)
+def test_groups_along_m(check):
+    check(ragged(batch=4, grouping=Grouping.M), ends=[3, 3, 133, 136])
+
+
+@uses(Feature.GROUPS_K, Feature.TRANSPOSED)
+def test_groups_along_k(check):
+    check(ragged(batch=4, grouping=Grouping.K, a_major="m", b_major="n"), ends=[3, 3, 141, 272])
+
+
+@uses(Feature.SPLIT_K)
+def test_a_split_of_k(check):
+    check(ragged(8, 72, 2056), where=lambda config: config.splits_k)
+
+
+@uses(Feature.SM_LIMIT)
+def test_a_limit_on_sms(check):
+    wide = EmulatedDevice(replace(SMALL_H100, sm_count=132))
+    check(ragged(1040, 1040, 16), sm_limit=8, on=wide)
+    assert 0 < max(grid for _, grid in wide.launched) <= 8
+
+
+def test_every_feature_has_a_test():
+    source = Path(__file__).read_text(encoding="utf-8")
+    assert [feature for feature in Feature if not re.search(rf"uses\(.*{feature}\b", source)] == []
+
+
+def test_the_manual_shows_this_matrix(pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "support.md").read_text(encoding="utf-8")
+    rows = [["Feature", *(f"`{name}`" for name in GENERATED)], ["---"] * (1 + len(GENERATED))]
+    for feature in Feature:
+        reasons = (LACKS[name].get(feature) for name in GENERATED)
+        rows.append([feature.value, *(f"no: {reason}" if reason else "yes" for reason in reasons)])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert f"\n\n{table}\n" in page, f"docs/support.md should hold this table:\n{table}"
