@@ -102,9 +102,9 @@ def check_studies(storage, reason):
     assert sorted(each.best_trial.value for each in searches) == [key.problem.m for key in KEYS]
 
 
-def test_a_killed_workers_problem_is_taken_up_again(place, home, configs, capfd, password, tmp_path):
+def test_a_killed_workers_problem_is_taken_up_again(place, home, configs, capfd, password, tmp_path, level):
     home, is_shared = sweep_into(home, configs), isinstance(place, str)
-    storage = ["--storage", place] if is_shared else []
+    storage, gpus = ["--storage", place] if is_shared else [], level.pick("0-1", "0-2", "0-7")
 
     def kill_a_worker():
         with closing(stall):
@@ -113,7 +113,7 @@ def test_a_killed_workers_problem_is_taken_up_again(place, home, configs, capfd,
     stall = Stall(home, KEYS[-1])  # the costliest, and so the first
     with ThreadPoolExecutor(1) as threads:
         killing = threads.submit(kill_a_worker)
-        assert main([*TUNE, "8x8x8", "--gpus", "0-1", *storage]) == 1
+        assert main([*TUNE, "8x8x8", "--gpus", gpus, *storage]) == 1
         killing.result()
     printed = capfd.readouterr()
     *tuned, unswept = json.loads(printed.out)

@@ -92,7 +92,9 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_a_config_gives_the_layers_that_transformers_runs(read, kind):
+def test_a_config_gives_the_layers_that_transformers_runs(read, kind, level):
+    if kind not in level.pick(("llama", "gpt2", "qwen3_moe", "deepseek_v3"), ARCHITECTURES, ARCHITECTURES):
+        pytest.skip("L0 takes one architecture of each sort.")
     transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(kind, **SMALL | ARCHITECTURES[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
