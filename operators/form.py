@@ -106,4 +106,7 @@ def posed(form: Form, operands: Operands) -> Posed:
         name: View(DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
         for name, tensor in tensors.items()
     }
-    return pose(form.formula, {**operands, **views}, DTYPES[out_dtype], form.fast_accum, uses_tf32())
+    try:
+        return pose(form.formula, {**operands, **views}, DTYPES[out_dtype], form.fast_accum, uses_tf32())
+    except ShapeError as error:  # the shapes fit each other, so an axis is too long for a kernel
+        raise UnsupportedError(str(error)) from None

@@ -75,7 +75,8 @@ def forget() -> None:
 
 def _like(tensor: Tensor) -> Check:
     """torch.compile's own check of type, dispatch keys, dtype, device, requires_grad, shape and strides."""
-    return TensorGuards(tensor, dynamic_dims_sizes=[[*tensor.shape]], dynamic_dims_strides=[[*tensor.stride()]]).check
+    extents = {"dynamic_dims_sizes": [list(tensor.shape)], "dynamic_dims_strides": [list(tensor.stride())]}
+    return TensorGuards(tensor, **extents).check  # type: ignore[arg-type, call-arg]
 
 
 def _aligned_like(tensor: Tensor) -> Check:

@@ -11,7 +11,7 @@ from tilewright.kernels.operands import OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands
 from tilewright.operators.form import tensors_of
 
-_MOST_WORK = 100_000  # the exact question is NP-hard; what takes longer than this counts as an overlap
+_MOST_WORK: Any = 100_000  # the exact question is NP-hard; what takes longer than this counts as an overlap
 
 
 def check_outputs(operands: Operands) -> None:

@@ -53,9 +53,13 @@ def _is_intercepted() -> bool:
 def as_tensor(given: Any, name: str, expected: str = "a tensor") -> torch.Tensor:
     if isinstance(given, torch.Tensor):
         return given
-    if hasattr(given, "__dlpack__"):
-        return torch.from_dlpack(given)
-    raise ArgumentTypeError(f"Expected {name} to be {expected} or a DLPack array, but got {type(given).__name__}.")
+    if not hasattr(given, "__dlpack__"):
+        raise ArgumentTypeError(f"Expected {name} to be {expected} or a DLPack array, but got {type(given).__name__}.")
+    if any(stride < 0 for stride in getattr(given, "strides", ())):  # torch would abort the process
+        if name in OUT_SLOTS:
+            raise ArgumentError(f"Expected {name} to have no negative stride, but got the strides {given.strides}.")
+        given = given.copy()
+    return torch.from_dlpack(given)
 
 
 def autocast(form: Form, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -144,6 +148,8 @@ def why_not_ours(operands: Operands) -> str | None:
             return f"{name} is a negated view."
     if operands["a"].dtype not in OPERAND_DTYPES:
         return f"No kernel multiplies {operands['a'].dtype}."
+    if torch.jit.is_tracing():
+        return "TorchScript cannot record our operator."
     if _is_differentiating_otherwise():
         return "Forward-mode differentiation and the gradient transforms of torch.func need torch's own operators."
     return None

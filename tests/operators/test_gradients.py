@@ -117,9 +117,12 @@ class TestOnKernels:
         with pytest.raises(ops.ArgumentError, match="no out where gradients"):
             ops.gemm(x.requires_grad_(), weight.T, out=out)
 
-    def test_checkpointing(self, x, weight):
-        checkpoint(ops.linear, x, weight.requires_grad_(), use_reentrant=False).sum().backward()
-        assert_right(weight.grad, x.double().sum(0).expand(48, 64))
+    def test_checkpointing_under_autocast(self, device, x, weight):
+        x, weight = x.float(), weight.float().requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16):
+            out = checkpoint(ops.linear, x, weight, use_reentrant=False)
+        out.sum().backward()
+        assert_right(weight.grad, x.double().sum(0).expand(48, 64), torch.float32)
 
     def test_a_backward_pass_keeps_the_options_of_its_forward_pass(self, draw, grids):
         x, weight = draw(96, 64).requires_grad_(), draw(48, 64)

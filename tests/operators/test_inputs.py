@@ -72,6 +72,18 @@ def test_one_shape_with_other_strides_or_another_address_is_another_launch(draw,
         assert_right(ops.gemm(a, weight.T), a.double() @ weight.double().T)
 
 
+def test_a_tensor_that_only_looks_like_the_last_one_is_not_taken_for_it(draw, x, weight):
+    exact, bias = x.double() @ weight.double().T, draw(96)
+    for each in (bias[:48], bias[1:49], bias[::2], bias[:48].float(), bias[:1], bias[:48]):
+        assert_right(ops.linear(x, weight, each), exact + each)
+    with pytest.raises(ops.UnsupportedError, match="negated"):
+        ops.linear(torch._neg_view(x), weight, bias[:48])
+    with pytest.raises(ops.ShapeError):
+        ops.linear(x.view(48, 32), weight, bias[:48])
+    with pytest.raises(ops.ArgumentTypeError):
+        ops.linear(x, weight.half(), bias[:48])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_dtypes(x, weight, dtype):
     assert_right(ops.gemm(x.to(dtype), weight.to(dtype).T), x.double() @ weight.double().T, dtype)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from calling import assert_right, on_our_kernels
@@ -126,6 +127,25 @@ def test_the_terms_keep_the_precision_of_dtypes_that_no_kernel_takes(dtype):
     assert torch.equal(ops.gemm(a, b, c, alpha=3, beta=2), torch.addmm(c, a, b, alpha=3, beta=2))
     with pytest.raises(ops.ArgumentError, match="share no memory with a"):
         ops.gemm(a, b, out=a)
+
+
+def test_an_axis_too_long_for_a_kernel_goes_to_torch():
+    choice = ops.explain(torch.ones(1, 1).expand(2**31, 1), torch.ones(1, 1))
+    assert (choice.origin, "2147483648" in choice.reason) == ("fallback", True)
+
+
+def test_a_reversed_array_is_read_but_refused_as_out():
+    a = np.arange(9.0).reshape(3, 3)
+    assert np.array_equal(ops.gemm(a[::-1], a), a[::-1] @ a)
+    with pytest.raises(ops.ArgumentError, match="out to have no negative stride"):
+        ops.gemm(a, a, out=a.copy()[::-1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscript_traces_torchs_own_operators():
+    x, weight, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
+    traced = torch.jit.trace(lambda x: ops.linear(x, weight, bias), x)
+    torch.testing.assert_close(traced(2 * x), 2 * x @ weight.T + bias)
 
 
 def test_a_nested_tensor_goes_to_torch():
