@@ -55,6 +55,7 @@ def opener(script=None, **settings):
 
 class FakeCard:
     device, stream = torch.device("cpu"), 0
+    host_us = stalled_us = 0.0  # what the host takes to queue a burst, and how long the card was told to wait for it
 
     def __init__(self, index, script, emulated=False, patch=setattr):
         self.script, self.now_us, self.alive, self.capturing, self.rests_s = script, 0.0, True, False, []
@@ -92,11 +93,17 @@ class FakeCard:
     def rest(self, seconds):
         self.rests_s.append(seconds)
 
+    def stall(self, duration_us):
+        self.stalled_us = duration_us
+
+    def has_started(self):
+        return self.host_us > self.stalled_us
+
     def start(self):
         self._started_us = self.now_us
 
     def stop(self):
-        self._stopped_us = self.now_us
+        self._stopped_us = self.now_us + max(0.0, self.host_us - self.stalled_us)
 
     def elapsed_us(self):
         return self._stopped_us - self._started_us

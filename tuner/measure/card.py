@@ -11,6 +11,7 @@ from tilewright.kernels.runtime.driver import driver_version
 from tilewright.operators import devices
 
 FLUSH_BYTES = 128 << 20  # more than any card's L2
+CLOCKS_PER_US = 2000  # at most
 
 
 class Card:
@@ -55,6 +56,13 @@ class Card:
 
     def rest(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def stall(self, duration_us: float) -> None:
+        """Keeps the stream waiting, on one thread, while the host queues what follows."""
+        torch.cuda._sleep(int(duration_us * CLOCKS_PER_US))
+
+    def has_started(self) -> bool:
+        return self._start.query()
 
     def start(self) -> None:
         self._start.record()

@@ -1,7 +1,6 @@
 """One problem on one card: its operands and reference, and the screening and racing of whatever can run it."""
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,7 +32,7 @@ from tilewright.tuner.measure.methods import (
 )
 from tilewright.tuner.measure.operand_sets import OperandSets, poison, set_bytes, sets_wanted
 from tilewright.tuner.measure.reference import Reference, reference_bytes
-from tilewright.tuner.measure.stopwatch import Burst, Call, Stopwatch
+from tilewright.tuner.measure.stopwatch import STALLS_US, Burst, Call, Stopwatch
 
 USABLE_MEMORY = 0.8  # of what is free; the rest is for workspaces, kernels and torch's temporaries
 HOPELESS = 2.0  # times the best so far. Such a candidate gets a shorter burst, or none
@@ -49,7 +48,7 @@ class _Entry:
 
     call: Call
     outputs: Sequence[torch.Tensor] = ()
-    first_us: float = 0.0  # roughly what that one call took
+    first_us: float = 0.0  # roughly what that one call took, if it is known
     capturable: bool = True
 
 
@@ -146,13 +145,13 @@ class Rig:
             executable(card.stream, *values, *[workspace.data_ptr() for workspace in workspaces])
 
         sets.poison_outputs(sets.count)
+        card.stall(STALLS_US[0])
         card.start()
-        queued_at = time.perf_counter()
         launch(sets.private_values)
-        queueing_us = (time.perf_counter() - queued_at) * 1e6
         card.stop()
+        host_was_late = card.has_started()
         self._reference.check(self._private_outputs)
-        first_us = max(card.elapsed_us() - queueing_us, 0.0)
+        first_us = 0.0 if host_was_late else card.elapsed_us()
         return _Entry(lambda index: launch(sets.values[index]), self._private_outputs, first_us)
 
     def _enter_torch(self, compiled: bool = False) -> _Entry:

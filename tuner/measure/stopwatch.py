@@ -12,6 +12,8 @@ from tilewright.tuner.measure.card import Card
 from tilewright.tuner.measure.methods import COLD_BYTES, REST_PER_BUSY, Method
 from tilewright.tuner.measure.operand_sets import OperandSets
 
+STALLS_US = (300, 1000, 4000)  # a turn is taken again, after the next of these, if the host was slower
+
 Name = TypeVar("Name")
 Call = Callable[[int], Any]  # runs once on the operand set of this index; it may return what it allocated
 
@@ -50,16 +52,21 @@ class Stopwatch:
         if rest_s > 0:
             self._card.rest(rest_s)
         self._rested_at = 0.0
-        # Either of these keeps the card busy while the host queues what is timed.
         warms_up = burst.captured or not method.is_brief
         if warms_up:
             burst.replay()
-        if not (warms_up and burst.stays_cold):
-            self._card.flush_l2()
-        replay_us = self._replay_us(burst, 1)
+        # A long warm-up keeps the card busy while the host queues what is timed. A brief one needs a stall.
+        for stall_us in STALLS_US if method.is_brief else [0]:
+            if stall_us:
+                self._card.stall(stall_us)
+            if not (warms_up and burst.stays_cold):
+                self._card.flush_l2()
+            replay_us, host_was_late = self._replay_us(burst, 1)
+            if not host_was_late:
+                break
         self.owe_rest((1 + warms_up) * replay_us)
         if method.block_s:
-            replay_us = self._replay_us(burst, math.ceil(method.block_s * 1e6 / replay_us))
+            replay_us, _ = self._replay_us(burst, math.ceil(method.block_s * 1e6 / replay_us))
         return replay_us / burst.calls
 
     def race(self, bursts: Mapping[Name, Burst], method: Method) -> dict[Name, list[float]]:
@@ -70,9 +77,11 @@ class Stopwatch:
                 samples_us[name].append(self.turn_us(bursts[name], method))
         return samples_us
 
-    def _replay_us(self, burst: Burst, replays: int) -> float:
+    def _replay_us(self, burst: Burst, replays: int) -> tuple[float, bool]:
+        """Also whether the card may have waited for the host."""
         self._card.start()
         for _ in range(replays):
             burst.replay()
         self._card.stop()
-        return self._card.elapsed_us() / replays
+        host_was_late = self._card.has_started()
+        return self._card.elapsed_us() / replays, host_was_late
