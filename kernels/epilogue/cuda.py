@@ -19,6 +19,11 @@ DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
                      const Real (&acc)[PLANES], Real (&out)[OUTPUTS]) {{
   {body}
 }}
+
+// For a sparse grid of a tile's elements. An input that lacks an axis is fetched only at that axis's start.
+DEVICE void prefetch_inputs(const EpilogueInputs& inputs, int batch, int row, int col, bool first_row, bool first_col) {{
+  {prefetches}
+}}
 """
 
 
@@ -28,7 +33,7 @@ def real_dtype(problem: Problem) -> DType:
 
 
 def epilogue_source(problem: Problem) -> str:
-    """Defines `Real`, `PLANES`, `OUTPUTS`, `PLAIN`, `EpilogueInputs` and `epilogue`. It goes after the prelude.
+    """Defines `Real`, `PLANES`, `OUTPUTS`, `PLAIN`, `EpilogueInputs` and its functions. It follows the prelude.
 
     `epilogue` loads without predicates, so its coordinates must be in range. In a grouped problem `batch` is the group.
     """
@@ -44,11 +49,13 @@ def epilogue_source(problem: Problem) -> str:
         ),
         *(f"out[{index}] = {_term(result)};" for index, result in enumerate(program.results)),
     ]
+    prefetches = [_prefetch(name, given) for name, given in inputs if given.kind is not InputKind.NUMBER]
+    parts = {"members": members or ["i64 unused;"], "body": body, "prefetches": prefetches}
     plain = program == IDENTITY
     return (
         constants(Real=real_dtype(problem), PLANES=program.accumulators, OUTPUTS=program.outputs, PLAIN=plain)
         + ("" if plain else read_sources(__file__, "inputs", "math"))
-        + _TEMPLATE.format(members="\n  ".join(members or ["i64 unused;"]), body="\n  ".join(body))
+        + _TEMPLATE.format(**{name: "\n  ".join(lines) for name, lines in parts.items()})
     )
 
 
@@ -69,12 +76,21 @@ def _member_type(given: Input) -> str:
 
 
 def _read(given: Input) -> str:
-    """An axis that the input lacks gets a literal 0, which lets the compiler share one load among many elements."""
     if given.kind is InputKind.NUMBER:
         return "value"
-    axes = {"batch": given.batched, "row": given.kind.has_rows, "col": given.kind.has_cols}
     load = "load" if given.kind is InputKind.MATRIX else "load_read_only"  # a matrix may be `out` itself
-    return f"{load}({', '.join(axis if varies else '0' for axis, varies in axes.items())})"
+    return f"{load}({_coordinates(given)})"
+
+
+def _prefetch(name: str, given: Input) -> str:
+    conditions = ("true" if given.kind.has_rows else "first_row", "true" if given.kind.has_cols else "first_col")
+    return f"if ({' && '.join(conditions)}) inputs.{name}.prefetch({_coordinates(given)});"
+
+
+def _coordinates(given: Input) -> str:
+    """An axis that the input lacks gets a literal 0, which lets the compiler share one load among many elements."""
+    axes = {"batch": given.batched, "row": given.kind.has_rows, "col": given.kind.has_cols}
+    return ", ".join(axis if varies else "0" for axis, varies in axes.items())
 
 
 def _term(term: Term) -> str:

@@ -10,6 +10,10 @@ template <class T> struct TensorInput {
     return reinterpret_cast<const T*>(data + batch * batch_stride_bytes + row * row_stride_bytes + col * col_stride_bytes);
   }
 
+  DEVICE void prefetch(u32 batch, u32 row, u32 col) const {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(address(batch, row, col)));
+  }
+
   DEVICE Real load(u32 batch, u32 row, u32 col) const { return Real(widen(*address(batch, row, col))); }
 
   // For memory that the kernel never writes, so that the load may be shared across stores.

@@ -6,7 +6,7 @@ from math import gcd
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.tilings import Registers, promotes, registers_needed, tiling_for
+from tilewright.kernels.hopper.tilings import Registers, promotes, registers_needed, scale_cols, tiling_for
 from tilewright.kernels.problem import Major, Problem
 from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS, wgmma
 from tilewright.layouts.cluster import Cluster, Multicast
@@ -55,7 +55,7 @@ class OperandTile:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Shared memory holds the stages, each consumer's staging buffers, the inbox of a split, and the barriers."""
+    """Shared memory holds the stages, each consumer's staging buffers, a split's inbox, barriers and block scales."""
 
     config: HopperConfig
     kind: Problem
@@ -107,7 +107,18 @@ class Blueprint:
 
     @property
     def stage_bytes(self) -> int:
+        """With its scales, which lie apart."""
+        return self._tiles_bytes + self._scales_bytes
+
+    @property
+    def _tiles_bytes(self) -> int:
         return (self.config.tile_m + self.config.tile_n) * self.config.tile_k * self.kind.dtype.bytes
+
+    @property
+    def _scales_bytes(self) -> int:
+        if not self.kind.block_scaled:
+            return 0
+        return (self.config.tile_m + self.config.tile_n // scale_cols(self.tiling, self.config.swap)) * SUM_BYTES
 
     @property
     def sums_bytes(self) -> int:
@@ -119,13 +130,13 @@ class Blueprint:
 
     @property
     def staging_at(self) -> int:
-        return self.config.stages * self.stage_bytes
+        return self.config.stages * self._tiles_bytes
 
     @property
     def spare_bytes(self) -> int:
         """What is left for staging."""
         limit = self.gpu.smem_per_cta_bytes(self.config.ctas_per_sm)
-        return limit - self.staging_at - self.inbox_bytes - BARRIER_BYTES
+        return limit - self.config.stages * self.stage_bytes - self.inbox_bytes - BARRIER_BYTES
 
     @property
     def ample_staging_bytes(self) -> int:
@@ -144,8 +155,12 @@ class Blueprint:
         return self.inbox_at + self.inbox_bytes
 
     @property
-    def smem_bytes(self) -> int:
+    def scales_at(self) -> int:
         return self.barriers_at + BARRIER_BYTES
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.scales_at + self.config.stages * self._scales_bytes
 
     @cached_property
     def round_cols(self) -> int:
@@ -177,8 +192,9 @@ class Blueprint:
 
     @cached_property
     def held_rounds(self) -> int:
+        """Those that would wait for a buffer, as far as registers allow."""
         kind = self.kind
-        if not (self.config.holds and self.buffers) or promotes(kind) or kind.epilogue.outputs > 1:
+        if self.config.pingpong or not self.buffers or promotes(kind) or kind.epilogue.outputs > 1:
             return 0
         spare_registers = self.registers.consumer - self._registers_needed - HOLDING_REGISTERS
         return max(0, min(self.rounds - self.buffers, spare_registers // self._round_registers))

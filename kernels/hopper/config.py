@@ -1,18 +1,9 @@
 """The knobs of the Hopper family."""
 
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import ClassVar, Self
 
 from tilewright.kernels.config import Config, FamilyName
-
-
-class Signal(IntEnum):
-    """When the next kernel in the stream may start. The values are those of `parameters.cuh`."""
-
-    AT_START = 0
-    AFTER_WAIT = 1
-    AFTER_LOADS = 2
 
 
 @dataclass(frozen=True)
@@ -31,15 +22,13 @@ class HopperConfig(Config):
     cluster_n: int = 1
     cluster_k: int = 1
     direct_store: bool = False  # from registers, not through shared memory
-    holds: bool = False  # rounds that find no free buffer wait in registers, and leave during the next tile
     stream_k: int = 0  # the most clusters that share each tile of the last, partial wave
     slices: int = 1  # parts of K whose products a second kernel adds
 
     # These reach the kernel as parameters, so they share a cubin.
     band: int = 2048  # rows of the output that are finished together
-    prefetch: int = 0  # ringfuls of the first tile that are pulled into L2 before the previous kernel ends
-    signal: int = Signal.AFTER_WAIT.value
-    evict_first: bool = False  # the larger operand passes through L2 without displacing the smaller
+    prefetch: int = 0  # steps of the first tile that are pulled into L2 before the previous kernel ends
+    late_signal: bool = False  # the next kernel may start only once this one has asked for its last tile
     leave_room: bool = False  # launch one CTA an SM, so that the next kernel's fit beside them
 
     @property
@@ -48,7 +37,7 @@ class HopperConfig(Config):
 
     def compiled(self) -> Self:
         """The config that stands for all those with the same source."""
-        launch = {"band": 1, "prefetch": 0, "signal": 0, "evict_first": False, "leave_room": False}
+        launch = {"band": 1, "prefetch": 0, "late_signal": False, "leave_room": False}
         return replace(self, stream_k=min(self.stream_k, 1), slices=1, **launch)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
@@ -60,12 +49,10 @@ class HopperConfig(Config):
             f"split{self.cluster_k}": self.cluster_k > 1,
             f"stream{self.stream_k}": self.stream_k > 0,
             f"slices{self.slices}": self.slices > 1,
-            "holds": self.holds,
             "direct": self.direct_store,
             f"band{self.band}": self.band != HopperConfig.band,
             f"prefetch{self.prefetch}": self.prefetch > 0,
-            f"signal{self.signal}": self.signal != HopperConfig.signal,
-            "evict": self.evict_first,
+            "late": self.late_signal,
             "room": self.leave_room,
         }
         tile = f"hopper {self.tile_m}x{self.tile_n}x{self.tile_k} s{self.stages} wg{self.consumers}"

@@ -30,6 +30,9 @@ class Constants:
     cluster_launch_us: float
     second_kernel_us: float
     first_stage_kb_ns: float
+    cold_start_us: float  # with nothing prefetched
+    prefetch_kb_ns: float  # loads queue behind the prefetches
+    early_signal_us: float  # the next kernel's CTAs may land unevenly
     # One step on one SM
     tensor_clock_ns: float
     smem_read_kb_ns: float
@@ -133,8 +136,16 @@ class Work:
         return self._start_us(k) + steady_us + store_us + self._reduction_us(k) + self._helpers_us(k)
 
     def _start_us(self, k: Constants) -> np.ndarray:
-        launch_us = np.where(self.c.ctas_per_sm > self.ctas_per_sm, k.overlapped_launch_us, k.launch_us)
-        return launch_us + k.cluster_launch_us * np.log2(self.cluster) + self.stage_kb * k.first_stage_kb_ns / 1e3
+        c = self.c
+        overlapped_us = k.overlapped_launch_us + k.early_signal_us * (1 - c.late_signal)
+        launch_us = np.where(c.ctas_per_sm > self.ctas_per_sm, overlapped_us, k.launch_us)
+        first_load_us = self.stage_kb * (k.first_stage_kb_ns + c.prefetch * k.prefetch_kb_ns) / 1e3
+        return (
+            launch_us
+            + k.cluster_launch_us * np.log2(self.cluster)
+            + first_load_us
+            + k.cold_start_us * (c.prefetch == 0)
+        )
 
     def _step_us(self, k: Constants) -> np.ndarray:
         c = self.c

@@ -18,7 +18,6 @@ from tilewright.kernels.problem import ALIGNMENT_BYTES, Grouping, Major, Problem
 from tilewright.layouts.atoms import WARP
 from tilewright.layouts.shared import BANK_ROW_BYTES
 
-KEEP_NORMALLY, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies
 NEVER = 2**31 - 1
 FLAG_BYTES = 8
 NULL = Int64(0)
@@ -144,11 +143,8 @@ class Planner:
         fields.append(Address("offsets") if p.grouping is Grouping.M else NULL)
         for cta_bytes in (it.sums_bytes, FLAG_BYTES * kernel.threads // WARP):
             fields.append(self._allocate(grid * cta_bytes) if division.streaming_clusters else NULL)
-        a_is_larger = p.m > p.n * (p.batch if p.grouping is Grouping.M else 1)
-        for is_larger in (a_is_larger, not a_is_larger):
-            fields.append(Int64(EVICT_FIRST if c.evict_first and is_larger else KEEP_NORMALLY))
         fields += int(a.matrices > 1), *(int(b.matrices > 1) for b in bs), stage_bytes
-        fields += 0 if self.copies else c.prefetch * c.stages, c.signal
+        fields += 0 if self.copies else c.prefetch, int(c.late_signal)
         return Launch(kernel, grid, (*fields, *self._schedule(it, division)))
 
     def _load_map(self, view: View, operand: OperandTile, lines: int) -> Field:

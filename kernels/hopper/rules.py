@@ -6,7 +6,7 @@ from functools import lru_cache
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import MAX_STAGES, Blueprint
-from tilewright.kernels.hopper.config import HopperConfig, Signal
+from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.tilings import MAX_COLS, MAX_ROWS, promotes
 from tilewright.kernels.problem import ALIGNMENT_BYTES, SCALE_BLOCK, Grouping, Precision, Problem
@@ -59,7 +59,7 @@ def _support(p: Problem, gpu: Gpu) -> Rules:
 
 def _launch_rules(c: HopperConfig, p: Problem) -> Rules:
     yield min(c.tile_k, c.cluster_k, c.slices, c.band) > 0 <= min(c.stream_k, c.prefetch), "a count is out of range"
-    yield c.signal in tuple(Signal) and max(c.stream_k, c.prefetch) <= 1024, "a count is out of range"
+    yield max(c.stream_k, c.prefetch) <= 1024, "a count is out of range"
     yield c.cluster_k * c.slices <= -(-p.k // c.tile_k), "K has fewer steps than parts"
     yield c.slices == 1 or not c.stream_k, "K is either streamed or sliced"
     yield c.slices == 1 or (p.planes == 1 and p.grouping is Grouping.NONE), "gates and groups cannot be sliced"

@@ -9,7 +9,7 @@ from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper import device
 from tilewright.kernels.hopper.blueprint import Blueprint, OperandTile
-from tilewright.kernels.hopper.tilings import PRODUCER_REGISTERS, promotes
+from tilewright.kernels.hopper.tilings import PRODUCER_REGISTERS, promotes, scale_cols
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.problem import Grouping, Problem
 from tilewright.layouts import Layout, composition
@@ -95,6 +95,8 @@ def _constants(it: Blueprint) -> str:
         STAGING_AT=it.staging_at,
         INBOX_AT=it.inbox_at,
         BARRIERS_AT=it.barriers_at,
+        SCALES_AT=it.scales_at,
+        SCALE_COLS=scale_cols(it.tiling, c.swap),
         BUFFERS=max(it.buffers, 1),
         HELD_ROUNDS=it.held_rounds,
         BUFFER_BYTES=it.staging.bytes,

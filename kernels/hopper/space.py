@@ -15,11 +15,11 @@ from tilewright.kernels.hopper.blueprint import MAX_STAGES, Blueprint, tiling_of
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.cost import Work, fitted
 from tilewright.kernels.hopper.division import ceil_div
-from tilewright.kernels.hopper.kind import kind_of
+from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, why_illegal, why_unbuildable
 from tilewright.kernels.hopper.table import Table
 from tilewright.kernels.hopper.tilings import promotes, tile_shapes
-from tilewright.kernels.problem import Problem
+from tilewright.kernels.problem import Grouping, Problem
 from tilewright.layouts.atoms import WGMMA_ROWS
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
@@ -31,19 +31,25 @@ WIDE_MULTICASTS = ((2, 2), (4, 1), (1, 4))
 CLUSTER_SPLITS = (2, 3, 4, 8)
 STREAM_SHARERS = (2, 4, 8)
 SLICES = (2, 4, 8, 16, 32, 64)
+OTHER_BANDS = (1024, 4096)
+BRIEF_FLOPS = 2e10  # past this, how a kernel starts hardly matters
 
 
 def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
     configs, table = _candidates(kind_of(problem), gpu)
     useful = np.flatnonzero(_is_useful(Work(table, problem, gpu), problem))
-    times_us = Work(table.rows(useful), problem, gpu).predict_us(fitted())
-    kept: dict[int, float] = {}
+    work = Work(table.rows(useful), problem, gpu)
+    times_us = work.predict_us(fitted())
+    kept: list[int] = []
     for place in times_us.argsort(kind="stable"):
-        if kept and times_us[place] > HOPELESS * next(iter(kept.values())):
+        if kept and times_us[place] > HOPELESS * times_us[kept[0]]:
             break
         if not why_illegal(configs[useful[place]], problem, gpu):
-            kept[useful[place]] = times_us[place]
-    return list(dict.fromkeys([*(configs[index] for index in sorted(kept)), *shortlist(problem, gpu)]))
+            kept.append(place)
+    launches = (
+        each for place in sorted(kept) for each in _launches(configs[useful[place]], problem, work.tiles[place])
+    )
+    return list(dict.fromkeys([*launches, *shortlist(problem, gpu)]))
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
@@ -108,30 +114,44 @@ def _is_well_proportioned(tile: HopperConfig, rows: int, cols: int, kind: Proble
 
 
 def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperConfig]:
-    def variant(base: HopperConfig, **knobs: Any) -> HopperConfig:
-        return HopperConfig(**vars(base) | knobs)
-
     plain = _with_most_stages(tile, kind, gpu)
     if plain.stages < 3:
         return
     alone_on_sm, cooperative = tile.ctas_per_sm == 1, not tile.pingpong
     is_small = tile.tile_m * tile.tile_n <= SMALL_TILE * kind.planes
-    pairs = [plain, *(variant(plain, cluster_m=m, cluster_n=n) for m, n in MULTICASTS if alone_on_sm)]
+    pairs = [plain, *(_variant(plain, cluster_m=m, cluster_n=n) for m, n in MULTICASTS if alone_on_sm)]
     yield from pairs
     if not alone_on_sm:
-        yield variant(plain, leave_room=True)
+        yield _variant(plain, leave_room=True)
     if cooperative and alone_on_sm and tile.tile_m % 32 == tile.tile_n % 32 == 0:
-        yield from (variant(plain, cluster_m=m, cluster_n=n) for m, n in WIDE_MULTICASTS)
+        yield from (_variant(plain, cluster_m=m, cluster_n=n) for m, n in WIDE_MULTICASTS)
     if cooperative and alone_on_sm:
         yield from (
-            variant(base, stream_k=sharers) for base in pairs[: 1 if is_small else 3] for sharers in STREAM_SHARERS
+            _variant(base, stream_k=sharers) for base in pairs[: 1 if is_small else 3] for sharers in STREAM_SHARERS
         )
     if cooperative and tile.tile_m % 64 == tile.tile_n % 64 == 0:
-        yield from (variant(base, slices=slices) for base in pairs for slices in SLICES)
+        yield from (_variant(base, slices=slices) for base in pairs for slices in SLICES)
     for parts in CLUSTER_SPLITS if cooperative else ():
-        split = _with_most_stages(variant(tile, cluster_k=parts), kind, gpu)
+        split = _with_most_stages(_variant(tile, cluster_k=parts), kind, gpu)
         if split.stages >= 4:
             yield split
+
+
+def _launches(config: HopperConfig, problem: Problem, waves: int) -> Iterator[HopperConfig]:
+    """The ways to launch one kernel that may matter for this problem."""
+    yield config
+    if problem.flops < BRIEF_FLOPS and problem.grouping is Grouping.NONE and not any(repacked(problem)):
+        if config.ctas_per_sm == 1:
+            yield _variant(config, prefetch=config.stages)
+        else:  # it may start while the kernel before it still needs all of DRAM's bandwidth
+            yield from (_variant(config, prefetch=steps, late_signal=True) for steps in (0, 2, config.stages))
+            yield _variant(config, prefetch=2)
+    if waves > 1 and problem.grouping is Grouping.NONE:
+        yield from (_variant(config, band=band) for band in OTHER_BANDS if problem.m > min(band, config.band))
+
+
+def _variant(base: HopperConfig, **knobs: Any) -> HopperConfig:
+    return HopperConfig(**vars(base) | knobs)  # `replace` takes twice as long
 
 
 def _with_most_stages(sketch: HopperConfig, kind: Problem, gpu: Gpu) -> HopperConfig:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from math import gcd
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
@@ -46,10 +47,16 @@ def promotes(kind: Problem) -> bool:
     return kind.dtype.is_fp8 and (kind.block_scaled or kind.precision is not Precision.FAST_ACCUM)
 
 
+def scale_cols(tiling: Tiling, swap: bool) -> int:
+    """The most neighbouring columns of an instruction's output that are sure to share a block scale."""
+    return gcd(SCALE_BLOCK, tiling.atom.rows if swap else tiling.atom.cols)
+
+
 def registers_needed(tiling: Tiling, kind: Problem, swap: bool) -> int:
     one_step = tiling.atom.values * promotes(kind)
-    row_scales = (tiling.atom.values // 2 if swap else 8) * kind.block_scaled
-    return tiling.values + one_step + row_scales + WORKING_REGISTERS + EPILOGUE_REGISTERS * (kind.epilogue != IDENTITY)
+    scales = tiling.atom.values // 2 if swap else 2 * tiling.atom.cols // scale_cols(tiling, swap)
+    epilogue = EPILOGUE_REGISTERS * (kind.epilogue != IDENTITY)
+    return tiling.values + max(one_step + scales * kind.block_scaled, epilogue) + WORKING_REGISTERS
 
 
 @cache
@@ -94,11 +101,9 @@ def _tiling(atom: MmaAtom, rows: int, cols: int, groups: tuple[int, int]) -> Til
 
 
 def _suits(tiling: Tiling, kind: Problem, swap: bool) -> bool:
-    """Whether the instruction exists, and lies as the gate and the block scales need."""
+    """Whether the instruction exists, and lies as a gate needs."""
     atom = tiling.atom
     if kind.dtype is DType.INT8 and atom.cols > 24 and atom.cols % 16:
-        return False
-    if kind.block_scaled and not swap and SCALE_BLOCK % atom.cols:
         return False
     # A gated tile's halves along N must be the halves of each thread's accumulators.
     row_repeats = tiling.rows // (atom.rows * tiling.groups[0])

@@ -67,6 +67,7 @@ _INSTRUCTIONS = {
     # Asynchronous copies
     r"cp.async.shared.global a,a,r": "cp_async({0}, {1}, {2}, {2})",
     r"cp.async.shared.global a,a,r,r": "cp_async({0}, {1}, {2}, {3})",
+    r"cp.async.mbarrier.arrive.noinc.shared.b64 a": "cp_async_arrive({0})",
     r"cp.async.commit_group": "cp_async_commit()",
     r"cp.async.wait_group r": "cp_async_wait({0})",
     r"cp.async.wait_all": "cp_async_commit(), cp_async_wait(0)",

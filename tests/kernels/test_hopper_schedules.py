@@ -13,11 +13,11 @@ LARGE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 3, "consumers": 2
 FP8 = LARGE | {"tile_k": 128}
 
 SCHEDULES = {
-    "two CTAs on an SM": SMALL | {"ctas_per_sm": 2, "prefetch": 1, "evict_first": True},
-    "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256, "holds": True},
-    "ping-pong": LARGE | {"tile_m": 64, "pingpong": True, "cluster_n": 2, "signal": 2},
-    "three consumers, swapped": LARGE | {"tile_m": 104, "tile_n": 192, "consumers": 3, "swap": True, "signal": 0},
-    "held rounds, streamed": LARGE | {"tile_n": 208, "stages": 5, "stream_k": 2, "holds": True},
+    "two CTAs on an SM": SMALL | {"ctas_per_sm": 2, "prefetch": 3},
+    "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256},
+    "ping-pong": LARGE | {"tile_m": 64, "pingpong": True, "cluster_n": 2, "late_signal": True},
+    "three consumers, swapped": LARGE | {"tile_m": 104, "tile_n": 192, "consumers": 3, "swap": True},
+    "held rounds, streamed": LARGE | {"tile_n": 208, "stages": 5, "stream_k": 2},
     "two instructions wide": LARGE | {"tile_n": 320},
     "cluster of 8": MEDIUM | {"cluster_m": 4, "cluster_n": 2},
     "split in a cluster": SMALL | {"cluster_k": 3},
@@ -38,7 +38,7 @@ KINDS = {
     "tf32": (ragged(dtype="fp32", precision=Precision.TF32), MEDIUM | {"tile_k": 32}),
     "int8": (ragged(k=464, dtype="int8"), FP8),
     "FP8 row scales": (with_fusion(ragged(k=464, dtype="e4m3", b_dtype="e5m2"), "row_scales"), FP8),
-    "FP8 block scales": (ragged(k=464, dtype="e4m3", block_scaled=True), FP8),
+    "FP8 block scales": (ragged(k=464, dtype="e4m3", block_scaled=True), FP8 | {"tile_n": 160, "cluster_m": 2}),
     "FP8 block scales, swapped": (ragged(20, k=464, dtype="e4m3", block_scaled=True), SMALL | {"cluster_k": 2}),
     "residual": (with_fusion(ragged(), "bias_residual"), LARGE),
     "sliced GELU": (with_fusion(ragged(20, 72), "bias_gelu"), SMALL | {"slices": 2}),

@@ -17,6 +17,7 @@ DEVICE void consume(const Params& params, int warp) {
       wait(turn_barrier(consumer), (count + 3) / 2 % 2);  // only the very first turn passes a fresh barrier
     }
     if constexpr (CLUSTER_K > 1) open_inbox();
+    if constexpr (!PLAIN) warm_inputs(work, params);
 
     Accumulators acc;
     const auto after_step = [&](int step) {
@@ -26,7 +27,7 @@ DEVICE void consume(const Params& params, int warp) {
     const auto pass_turn = [&] {
       if (PINGPONG && lane() == 0) arrive(turn_barrier(consumer ^ 1));
     };
-    if constexpr (PROMOTES) multiply_promoting(acc, ring, work, group, params, pass_turn);
+    if constexpr (PROMOTES) multiply_promoting(acc, ring, work, group, pass_turn);
     else multiply(acc, ring, work, group, after_step, pass_turn);
 
     if (CLUSTER_K > 1 && !reduce_in_cluster(acc, count % 2)) continue;
@@ -46,7 +47,6 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), CTAS_PER_SM)
 tilewright_gemm(const __grid_constant__ Params params) {
   constexpr int LOADING_WARP = 4 * CONSUMERS, OPENING_WARP = LOADING_WARP + 2;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
-  if (params.signal == AT_START) let_next_kernel_start();
   if (warp < LOADING_WARP) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(params, warp);
@@ -57,6 +57,7 @@ tilewright_gemm(const __grid_constant__ Params params) {
     if (elect_one_lane()) warp == OPENING_WARP ? init_barriers() : prefetch_maps(params);
     __syncwarp();
     wait_for_barriers();
+    if (BLOCK_SCALED && warp == OPENING_WARP) copy_scales(params);
     return;
   }
   Scheduler scheduler(params);

@@ -41,30 +41,29 @@ DEVICE void multiply(Accumulators& acc, Ring& ring, const Work& work, int group,
 }
 
 // FP8 wgmma sums with too few bits, so each step's sum is added to `acc` in fp32, times its block scales if any.
-template <class Issued>
-DEVICE void multiply_promoting(Accumulators& acc, Ring& ring, const Work& work, int group, const Params& params, Issued issued) {
+template <class Issued> DEVICE void multiply_promoting(Accumulators& acc, Ring& ring, const Work& work, int group, Issued issued) {
   UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
   NO_UNROLL for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    ring.wait_until_full();
     UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
       Acc sums[ATOM_VALUES];
-      float row_scales[ATOM_VALUES], block_scale;
-      if constexpr (BLOCK_SCALED) {  // loaded first, to arrive while the tensor cores work
-        const int m = work.m + atom_m(group, atom) + thread_m(warpgroup_thread());
-        const int n = min(work.n + atom_n(group, atom), params.schedule.n - 1);
-        block_scale = __ldg(&params.scale_b.at(work.batch, step, n / TILE_K));
-        UNROLL for (int v = 0; v < ATOM_VALUES; ++v)
-          row_scales[v] = __ldg(&params.scale_a.at(GROUPED ? 0 : work.batch, min(m + value_m(v), params.schedule.m - 1), step));
-      }
-      if (atom == 0) ring.wait_until_full();
       begin_wgmmas();
       UNROLL for (int k = 0; k < TILE_K; k += ATOM_K) multiply_atom(sums, ring, group, atom, k, k > 0);
       commit_wgmmas();
+      float scales[ATOM_VALUES];  // few of them differ
+      if constexpr (BLOCK_SCALED) {
+        const float* staged = reinterpret_cast<const float*>(shared_memory + ring.scales_at());
+        const float* rows = staged + atom_m(group, atom) + thread_m(warpgroup_thread());
+        const float* cols = staged + TILE_M + atom_n(group, atom) / SCALE_COLS;
+        UNROLL for (int v = 0; v < ATOM_VALUES; ++v) scales[v] = rows[value_m(v)] * cols[value_n(v) / SCALE_COLS];
+        __syncwarp();  // one lane releases the stage for all
+      }
       wait_for_wgmmas<0>();
       UNROLL for (int v = 0; v < ATOM_VALUES; ++v) pin(sums[v]);
       if (atom == ATOMS - 1) release(ring.stage);
       UNROLL for (int v = 0; v < ATOM_VALUES; ++v) {
         Acc& total = acc[atom * ATOM_VALUES + v];
-        if constexpr (BLOCK_SCALED) total = fmaf(sums[v], row_scales[v] * block_scale, total);
+        if constexpr (BLOCK_SCALED) total = fmaf(sums[v], scales[v], total);
         else total += sums[v];
       }
     }

@@ -24,13 +24,9 @@ struct Params {
   const int* group_ends;
   Quad* partial_sums;
   u64* flags;
-  u64 a_policy, b_policy;               // for L2
   int a_batched[1], b_batched[PLANES];  // 0 for an operand that the whole batch shares
   int stage_bytes;                      // less than a stage holds, if A is shorter than a tile
   int prefetch_steps;
-  int signal;
+  int late_signal;                      // the next kernel may start after the last load, not the first
   Schedule schedule;
 };
-
-// When the next kernel in the stream may start.
-enum Signal { AT_START, AFTER_WAIT, AFTER_LOADS };

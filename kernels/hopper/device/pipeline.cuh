@@ -3,6 +3,7 @@ constexpr int CLUSTER = CLUSTER_M * CLUSTER_N * CLUSTER_K;
 constexpr bool MULTICASTS = CLUSTER_M * CLUSTER_N > 1;
 constexpr int TILE_WARPS = 4 * (PINGPONG ? 1 : CONSUMERS);  // the warps that work on one tile
 constexpr int STAGE_BYTES = OperandA::BYTES + OperandB::BYTES;
+constexpr int SCALES = TILE_M + TILE_N / SCALE_COLS;  // of a stage: one for each row, then one for each SCALE_COLS columns
 
 DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 DEVICE int lane() { return threadIdx.x % 32; }
@@ -21,7 +22,7 @@ template <class Operand> DEVICE u32 sharers() {
 
 DEVICE void init_barriers() {
   UNROLL for (int stage = 0; stage < STAGES; ++stage) {
-    init_barrier(full_barrier(stage), 1);
+    init_barrier(full_barrier(stage), 1 + 32 * BLOCK_SCALED);  // a warp copies the scales
     init_barrier(empty_barrier(stage), TILE_WARPS * (OperandA::SHARERS + OperandB::SHARERS - 1));
   }
   if constexpr (PINGPONG) {
@@ -47,6 +48,7 @@ struct Ring {
 
   DEVICE u32 a_tile() const { return shared_address(stage * STAGE_BYTES); }
   DEVICE u32 b_tile() const { return a_tile() + OperandA::BYTES; }
+  DEVICE int scales_at() const { return SCALES_AT + stage * SCALES * sizeof(float); }
   DEVICE void wait_until_full() const { wait(full_barrier(stage), parity); }
   DEVICE void wait_until_empty() const { wait(empty_barrier(stage), parity ^ 1); }
 

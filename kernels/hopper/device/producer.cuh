@@ -1,4 +1,4 @@
-// One thread keeps the ring full. Another warms L2 before the previous kernel has ended.
+// One thread keeps the ring full. Another warms L2 before the previous kernel has ended, and a warp copies block scales.
 
 // Where a tile of an operand comes from.
 struct Source {
@@ -21,13 +21,13 @@ template <class Operand, class Visit> DEVICE void for_each_box(const Source& sou
   }
 }
 
-template <class Operand> DEVICE void load_tile(u32 tile, u32 full, const Source& source, int step, u64 policy) {
+template <class Operand> DEVICE void load_tile(u32 tile, u32 full, const Source& source, int step) {
   for_each_box<Operand>(source, step, [&](int box, int offset, const TensorMap& map, int x, int y, int z) {
     if constexpr (Operand::SHARERS == 1) {
-      tma_load(tile + offset, full, map, x, y, z, policy);
+      tma_load(tile + offset, full, map, x, y, z);
     } else if (u32(step * Operand::BOXES + box) % Operand::SHARERS == Operand::place(cluster_rank())) {
       // Sharers take the boxes in turn, across steps too, so a tile need not divide among them.
-      tma_multicast(tile + offset, full, map, x, y, z, policy, sharers<Operand>());
+      tma_multicast(tile + offset, full, map, x, y, z, sharers<Operand>());
     }
   });
 }
@@ -40,13 +40,32 @@ DEVICE void produce(const Params& params, Scheduler& scheduler) {
       const u32 full = full_barrier(ring.stage);
       ring.wait_until_empty();
       arrive_expecting(full, params.stage_bytes);
-      load_tile<OperandB>(ring.b_tile(), full, b_source(params, work), step, params.b_policy);
-      load_tile<OperandA>(ring.a_tile(), full, a_source(params, work), step, params.a_policy);
+      load_tile<OperandB>(ring.b_tile(), full, b_source(params, work), step);
+      load_tile<OperandA>(ring.a_tile(), full, a_source(params, work), step);
     }
   }
   let_next_kernel_start();
   if constexpr (MULTICASTS)  // this CTA must outlive its peers' last arrivals on its barriers
     NO_UNROLL for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
+}
+
+// Scales may have any strides, so TMA cannot bring them.
+DEVICE void copy_scales(const Params& params) {
+  Scheduler scheduler(params);
+  const Work& work = scheduler.work;
+  Ring ring;
+  for (begin_work(params, scheduler); scheduler.busy; scheduler.advance()) {
+    NO_UNROLL for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      NO_UNROLL for (int i = lane(); i < SCALES; i += 32) {
+        const int m = min(work.m + i, params.schedule.m - 1), n = min(work.n + (i - TILE_M) * SCALE_COLS, params.schedule.n - 1);
+        copy_word(shared_address(ring.scales_at() + i * sizeof(float)),
+                  i < TILE_M ? &params.scale_a.at(GROUPED ? 0 : work.batch, m, step) : &params.scale_b.at(work.batch, step, n / TILE_K));
+      }
+      arrive_after_copies(full_barrier(ring.stage));
+    }
+  }
+  wait_for_copies();
 }
 
 // The `readers` CTAs that need one tile of an operand take its K steps in turn.

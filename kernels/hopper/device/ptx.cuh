@@ -91,6 +91,16 @@ DEVICE u64 load_acquire(const u64* flag) {
   return value;
 }
 
+DEVICE void copy_word(u32 target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(target), "l"(source) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
+}
+
 // ---- TMA. Coordinates are (contiguous axis, other axis, batch).
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
@@ -99,16 +109,16 @@ DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(x), "r"(y), "r"(z));
 }
 
-DEVICE void tma_load(u32 target, u32 barrier, const TensorMap& map, int x, int y, int z, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%2, {%3, %4, %5}], [%1], %6;"
-               :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy) : "memory");
+DEVICE void tma_load(u32 target, u32 barrier, const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3, %4, %5}], [%1];"
+               :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
-DEVICE void tma_multicast(u32 target, u32 barrier, const TensorMap& map, int x, int y, int z, u64 policy, u16 ranks) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-               " [%0], [%2, {%3, %4, %5}], [%1], %7, %6;"
-               :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy), "h"(ranks) : "memory");
+DEVICE void tma_multicast(u32 target, u32 barrier, const TensorMap& map, int x, int y, int z, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%2, {%3, %4, %5}], [%1], %6;"
+               :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "h"(ranks) : "memory");
 }
 
 DEVICE void tma_store(u32 source, const TensorMap& map, int x, int y, int z) {

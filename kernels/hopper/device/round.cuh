@@ -19,6 +19,15 @@ DEVICE Round round_of(const Work& work, int group, int index, const Params& para
           atom * ATOM_VALUES + v};
 }
 
+// Asks L2 for the epilogue's inputs, to arrive while the tile is multiplied.
+DEVICE void warm_inputs(const Work& work, const Params& params) {
+  constexpr int LINE = 32, LINES = (TILE_N + LINE - 1) / LINE;
+  NO_UNROLL for (int i = threadIdx.x % TILE_THREADS; i < TILE_M * LINES; i += TILE_THREADS) {
+    const int m = work.m + i / LINES, n = work.n + i % LINES * LINE;
+    if (m < work.m_end && n < params.schedule.n) prefetch_inputs(params.inputs, work.batch, m, n, i < LINES, i % LINES == 0);
+  }
+}
+
 // A gated tile's second plane is the second half of the accumulators.
 DEVICE void apply_epilogue(Results (&results)[OUTPUTS], const Accumulators& acc, const Round& round, int batch, const Params& params) {
   UNROLL for (int v = 0; v < ROUND_VALUES; ++v) {

@@ -100,6 +100,6 @@ class Scheduler {
 
 DEVICE void begin_work(const Params& params, Scheduler& scheduler) {
   wait_for_earlier_kernels();
-  if (params.signal == AFTER_WAIT) let_next_kernel_start();
+  if (!params.late_signal) let_next_kernel_start();
   if constexpr (GROUPED) scheduler.advance();
 }

@@ -126,6 +126,12 @@ void mbarrier_update(Space space, b32 address, b32 arrivals, b32 expected_bytes)
   maybe_yield();
 }
 
+void complete_arrival(Cta& cta, b32 address) {
+  Barrier& barrier = mbarrier(cta, address);
+  if (++barrier.arrived > barrier.expected) fail("copies made too many arrivals on an mbarrier in one phase");
+  advance_if_complete(barrier);
+}
+
 void complete_bytes(Cta& cta, b32 address, b32 bytes) {
   Barrier& barrier = mbarrier(cta, address);
   barrier.bytes -= bytes;

@@ -76,6 +76,15 @@ void cp_async(b32 to, b64 from, b32 bytes, b32 source_bytes) {
   self->copies.work.push_back(chunk);
 }
 
+// The thread's copies so far land, and then count as one arrival.
+void cp_async_arrive(b32 barrier) {
+  later([chunks = std::exchange(self->copies.work, {}), &cta = *self->cta, barrier] {
+    if (!cta.shared) fail("CTA %u exited with a copy to its shared memory in flight", cta.index);
+    for (const Chunk& chunk : chunks) memcpy(chunk.shared, chunk.data, chunk.bytes);
+    complete_arrival(cta, barrier);
+  });
+}
+
 void cp_async_commit() { self->copies.commit(); }
 
 void cp_async_wait(b32 groups_left) {

@@ -132,6 +132,7 @@ void later(std::function<void()> work);
 
 // barriers.cpp
 void gather(b32 mask, const char* name, void* contribution, const std::function<void(Thread* lanes, b32 mask)>& finish);
+void complete_arrival(Cta& cta, b32 barrier);
 void complete_bytes(Cta& cta, b32 barrier, b32 bytes);
 void leave_barriers(Thread& thread);
 

@@ -69,6 +69,7 @@ void setmaxnreg(b32 count, bool increases);
 
 // copies.cpp
 void cp_async(b32 to, b64 from, b32 bytes, b32 source_bytes);
+void cp_async_arrive(b32 barrier);
 void cp_async_commit(), cp_async_wait(b32 groups_left);
 void tma_load(b32 to, b64 map, Registers coordinates, b32 barrier);
 void tma_multicast(b32 to, b64 map, Registers coordinates, b32 barrier, b32 ranks);
