@@ -78,13 +78,13 @@ class Problem:
         """The problem that dense operands of this shape pose; `rest` sets any other field."""
         a_type = DType(dtype)
         b_type, out_type = DType(rest.pop("b_dtype", a_type)), DType(rest.pop("out_dtype", a_type.product))
-        dense = {
+        dense: dict[str, Any] = {
             "batch": 1,
             "a_aligned": (k if a_major == Major.K else m) * a_type.bytes % ALIGNMENT_BYTES == 0,
             "b_aligned": (k if b_major == Major.K else n) * b_type.bytes % ALIGNMENT_BYTES == 0,
             "out_aligned": n * out_type.bytes % ALIGNMENT_BYTES == 0,
         }
-        types = {"dtype": a_type, "b_dtype": b_type, "out_dtype": out_type}
+        types: dict[str, Any] = {"dtype": a_type, "b_dtype": b_type, "out_dtype": out_type}
         return cls(m, n, k, a_major=Major(a_major), b_major=Major(b_major), **(types | dense | rest))
 
     def with_m(self, m: int) -> Self:
@@ -105,7 +105,7 @@ class Problem:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        readers = {"precision": Precision, "grouping": Grouping, "epilogue": Program.from_json}
+        readers: dict[str, Any] = {"precision": Precision, "grouping": Grouping, "epilogue": Program.from_json}
         return cls.of(**(data | {name: read(data[name]) for name, read in readers.items() if name in data}))
 
     def __str__(self) -> str:

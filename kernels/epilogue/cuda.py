@@ -21,7 +21,8 @@ DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
 }}
 
 // For a sparse grid of a tile's elements. An input that lacks an axis is fetched only at that axis's start.
-DEVICE void prefetch_inputs(const EpilogueInputs& inputs, int batch, int row, int col, bool first_row, bool first_col) {{
+DEVICE void prefetch_inputs(const EpilogueInputs& inputs, int batch, int row, int col,
+                            bool first_row, bool first_col) {{
   {prefetches}
 }}
 """

@@ -59,8 +59,9 @@ DEVICE void copy_scales(const Params& params) {
       ring.wait_until_empty();
       NO_UNROLL for (int i = lane(); i < SCALES; i += 32) {
         const int m = min(work.m + i, params.schedule.m - 1), n = min(work.n + (i - TILE_M) * SCALE_COLS, params.schedule.n - 1);
-        copy_word(shared_address(ring.scales_at() + i * sizeof(float)),
-                  i < TILE_M ? &params.scale_a.at(GROUPED ? 0 : work.batch, m, step) : &params.scale_b.at(work.batch, step, n / TILE_K));
+        const float& scale = i < TILE_M ? params.scale_a.at(GROUPED ? 0 : work.batch, m, step)
+                                        : params.scale_b.at(work.batch, step, n / TILE_K);
+        copy_word(shared_address(ring.scales_at() + i * sizeof(float)), &scale);
       }
       arrive_after_copies(full_barrier(ring.stage));
     }
