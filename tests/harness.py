@@ -6,6 +6,7 @@ the bit: a dropped or repeated term cannot hide in a tolerance. Padding and guar
 
 import math
 import random
+import re
 from itertools import pairwise
 
 import torch
@@ -60,11 +61,23 @@ def compiled_sample(family, problem, gpu, count, **options):
                 raise
             flaws.append(f"`{config}`: {error}")
             continue
+        _assert_registers_suffice(family.kernels(config, problem, gpu)[0])
         chosen.append(config)
         if len(chosen) == count:
             break
     assert len(flaws) <= 2 + count // 4 and chosen, flaws
     return chosen
+
+
+def _assert_registers_suffice(kernel):
+    """ptxas objects neither to arrays in local memory, which are slow, nor to a `setmaxnreg` that waits for ever."""
+    report = CUBINS.get(kernel).report
+    assert re.findall(r"(\d+) bytes stack frame", report) == ["0"], report
+    counts = dict(re.findall(r"(PRODUCER|CONSUMER)_REGISTERS = (\d+);", kernel.source))
+    if int(counts.get("CONSUMER", 0)):
+        warpgroups, at_launch = kernel.threads // 128, int(re.search(r"Used (\d+) registers", report)[1])
+        assert int(counts["PRODUCER"]) + (warpgroups - 1) * int(counts["CONSUMER"]) <= warpgroups * at_launch
+        assert int(counts["PRODUCER"]) <= at_launch <= int(counts["CONSUMER"])
 
 
 def launch(card, kernel, *arguments, grid=1):

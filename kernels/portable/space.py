@@ -27,6 +27,7 @@ MAX_COPIES = 48  # a thread's copies for one stage are unrolled
 MAX_UNROLLED_FMAS = 2048  # a longer stage takes seconds to compile, and strains the instruction cache
 SIDES = (8, 16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
+REPEATS = (1, 2, 4, 8)  # of an atom in each warp, along one axis
 STAGES = range(2, 9)
 LEAST_SEARCHED_STAGES = 3
 KNOB_VALUES = {"tile_m": SIDES, "tile_n": SIDES, "tile_k": SIDES, "warps_m": WARPS, "warps_n": WARPS, "stages": STAGES}
@@ -122,7 +123,7 @@ def _tilings(atom: MmaAtom) -> list[Tiling]:
     groups = [pair for pair in product(WARPS, WARPS) if pair[0] * pair[1] in (4, 8)]
     return [
         tiling
-        for tiling in tilings([atom], groups, product((1, 2, 4, 8), repeat=2), MAX_SUM_REGISTERS)
+        for tiling in tilings([atom], groups, product(REPEATS, REPEATS), MAX_SUM_REGISTERS)
         if tiling.rows <= 4 * tiling.cols <= 32 * tiling.rows
         and (tiling.threads == 128 or tiling.rows * tiling.cols >= 64 * 128)
     ]

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(128, 4) faulty(const __grid_constan
     arrive_expecting(full, makes(TOO_MANY_BYTES_EXPECTED) ? 2048 : 1024);
     if (makes(EXTRA_ARRIVAL)) arrive(full);
     const u32 target = tile + (makes(TILE_OFF_ITS_SWIZZLE) ? 128 : 0);
-    tma_load(target, full, parameters.map, makes(START_INSIDE_A_VECTOR) ? 1 : 0, 8 * blockIdx.x, 0, 0);
+    tma_load(target, full, parameters.map, makes(START_INSIDE_A_VECTOR) ? 1 : 0, 8 * blockIdx.x, 0);
   }
   if (!makes(NO_WAIT_FOR_THE_LOAD)) wait(full, 0);
   const int doubled = 2 * words[threadIdx.x];

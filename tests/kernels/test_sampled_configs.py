@@ -1,6 +1,5 @@
 """Configs drawn from each family's space compile to real cubins, and compute exactly."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -42,27 +41,14 @@ def test_sampled_configs_are_exact(family, card, level, shape, majors):
     case = Case(problem, card)
     for config in compiled_sample(family, problem, card.gpu, level.pick(2, 25, 250)):
         case.check(config)
-        assert_registers_suffice(family.kernels(config, problem, card.gpu)[0])
 
 
 def test_configs_for_a_large_problem_are_exact_on_any_m(family, card, level):
     """Stored winners also serve their neighbours in M."""
     problem = Problem.of(8192, 520, 264)
     for config in compiled_sample(family, problem, card.gpu, level.pick(2, 25, 250)):
-        assert_registers_suffice(family.kernels(config, problem, card.gpu)[0])
         for m in (1, 256, 257):
             check(config, problem.with_m(m), card)
-
-
-def assert_registers_suffice(kernel):
-    """ptxas objects neither to arrays in local memory, which are slow, nor to a `setmaxnreg` that waits for ever."""
-    report = CUBINS.get(kernel).report
-    assert re.findall(r"(\d+) bytes stack frame", report) == ["0"], report
-    counts = dict(re.findall(r"(PRODUCER|CONSUMER)_REGISTERS = (\d+);", kernel.source))
-    if int(counts.get("CONSUMER", 0)):
-        warpgroups, at_launch = kernel.threads // 128, int(re.search(r"Used (\d+) registers", report)[1])
-        assert int(counts["PRODUCER"]) + (warpgroups - 1) * int(counts["CONSUMER"]) <= warpgroups * at_launch
-        assert int(counts["PRODUCER"]) <= at_launch <= int(counts["CONSUMER"])
 
 
 @pytest.mark.parametrize("gpu", CARDS, ids=lambda gpu: gpu.arch)
