@@ -171,7 +171,8 @@ class Planner:
     def _last_origins(self, it: Blueprint, streams: bool) -> tuple[int, int]:
         """Tiles may overlap only where both would write the same bits, and read nothing that the other writes."""
         p, kind = self.problem, it.kind
-        if streams or any(given.kind is InputKind.MATRIX for given in kind.epilogue.inputs):
+        as_large_as_out = {InputKind.MATRIX: True, InputKind.ROW: p.m == 1, InputKind.COLUMN: p.n == 1}
+        if streams or any(as_large_as_out.get(given.kind) for given in kind.epilogue.inputs):
             return NEVER, NEVER
         last_m, last_n = max(0, p.m - self.config.tile_m), max(0, p.n - self.config.tile_n // p.planes)
 

@@ -21,6 +21,14 @@ def test_accumulating_in_place(device):
     assert ops.gemm(a, b.T, c, out=c).unique().tolist() == [129]
 
 
+@pytest.mark.parametrize(("m", "n", "term"), [(1100, 1, "c"), (65, 1, "c"), (1, 1100, "c"), (1, 1100, "bias")])
+def test_accumulating_in_place_into_one_column_or_row(draw, m, n, term):
+    """A ragged last tile may overlap its neighbour, but not where both would add to the same element."""
+    a, b, out = draw(m, 64), draw(n, 64).T, draw(m, n)
+    exact = a.double() @ b.double() + out
+    assert_right(ops.gemm(a, b, out=out, **{term: out}), exact)
+
+
 @pytest.mark.gpu
 def test_an_output_of_more_than_2_to_the_31_elements(draw):
     a, b = draw(16768, 64), draw(128256, 64).T
