@@ -1,6 +1,6 @@
 """Everything that follows from a config and a kind of problem: the tiling, the shared memory and the TMA boxes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from math import gcd
 
@@ -211,6 +211,11 @@ class Blueprint:
         element_bytes, k_major = self.kind.dtype.bytes, major is Major.K
         span_bytes = gcd(BANK_ROW_BYTES, (self.config.tile_k if k_major else atom_rows) * element_bytes)
         return _operand_tile(_tile(rows, self.config.tile_k, element_bytes, span_bytes, k_major), planes, multicast)
+
+
+def with_most_stages(sketch: HopperConfig, kind: Problem, gpu: Gpu) -> HopperConfig:
+    it = Blueprint(sketch, kind, gpu)
+    return replace(sketch, stages=min(MAX_STAGES, (it.spare_bytes - it.ample_staging_bytes) // it.stage_bytes))
 
 
 # One object for each value, since each remembers its layouts.

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.family import Family
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.hopper import cost, launch, rules, space
+from tilewright.kernels.hopper import cost, launch, rules, shortlist, space
 from tilewright.kernels.hopper.blueprint import blueprint_of
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.kind import kind_of
@@ -32,7 +32,7 @@ class Hopper(Family[HopperConfig]):
         return space.search_space(problem, gpu)
 
     def shortlist(self, problem: Problem, gpu: Gpu) -> Sequence[HopperConfig]:
-        return space.shortlist(problem, gpu)
+        return shortlist.shortlist(problem, gpu)
 
     def predict_us(self, configs: Sequence[HopperConfig], problem: Problem, gpu: Gpu) -> np.ndarray:
         return cost.Work(Table.of(configs, kind_of(problem)), problem, gpu).predict_us(cost.fitted())

@@ -19,6 +19,10 @@ MIN_SPAN_BYTES = 32  # the narrowest swizzle
 MAX_REPACKED_BYTES = 2**30 * ALIGNMENT_BYTES  # the repack counts 16-byte vectors with an int
 
 
+def depths(kind: Problem) -> list[int]:
+    return [depth_bytes // kind.dtype.bytes for depth_bytes in DEPTHS_BYTES[: 1 if promotes(kind) else None]]
+
+
 def why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
     return _first_broken(_support(problem, gpu))
 

@@ -1,28 +1,26 @@
 """The configs worth trying: the algebra's tiles under every schedule, less those that a problem has no use for."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.hopper.blueprint import MAX_STAGES, Blueprint, tiling_of
+from tilewright.kernels.hopper.blueprint import tiling_of, with_most_stages
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.cost import Work, fitted
 from tilewright.kernels.hopper.division import ceil_div
 from tilewright.kernels.hopper.kind import kind_of, repacked
-from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, why_illegal, why_unbuildable
+from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, depths, why_illegal
+from tilewright.kernels.hopper.shortlist import shortlist
 from tilewright.kernels.hopper.table import Table
 from tilewright.kernels.hopper.tilings import promotes, tile_shapes
 from tilewright.kernels.problem import Grouping, Problem
 from tilewright.layouts.atoms import WGMMA_ROWS
 
-SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
 HOPELESS = 2.0  # times the least predicted time
 SMALL_TILE = 64 * 128  # up to this area, two CTAs may share an SM and stages may be deep
 FEW_VALUES = 16  # a thread stores this many directly, and twice as many either way
@@ -52,44 +50,17 @@ def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
     return list(dict.fromkeys([*launches, *shortlist(problem, gpu)]))
 
 
-def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    return _shortlist(replace(kind_of(problem), n=problem.n, k=problem.k), gpu)
-
-
-@lru_cache(maxsize=256)
-def _shortlist(weight: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    return tuple(
-        config for config in _completed_shortlist(kind_of(weight), gpu) if not why_illegal(config, weight, gpu)
-    )
-
-
-@lru_cache(maxsize=64)
-def _completed_shortlist(kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    """The file's depths are in bytes, and its stages are left to follow from the kind."""
-    configs = []
-    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8")):
-        depth_bytes = knobs.pop("depth_bytes")
-        sketch = HopperConfig(**knobs, tile_k=min(_depths(kind)[-1], depth_bytes // kind.dtype.bytes), stages=0)
-        if tiling_of(sketch, kind):
-            configs.append(_with_most_stages(sketch, kind, gpu))
-    return tuple(dict.fromkeys(config for config in configs if not why_unbuildable(config.compiled(), kind, gpu)))
-
-
 @lru_cache(maxsize=16)
 def _candidates(kind: Problem, gpu: Gpu) -> tuple[list[HopperConfig], Table]:
     configs = [config for tile in _tiles(kind) for config in _schedules(tile, kind, gpu)]
     return configs, Table.of(configs, kind)
 
 
-def _depths(kind: Problem) -> list[int]:
-    return [depth_bytes // kind.dtype.bytes for depth_bytes in DEPTHS_BYTES[: 1 if promotes(kind) else None]]
-
-
 def _tiles(kind: Problem) -> Iterator[HopperConfig]:
     for (consumers, ctas_per_sm), pingpong, swap in product(CREWS, (False, True), (False, True)):
         if pingpong and (consumers != 2 or promotes(kind)):
             continue
-        for (rows, cols), tile_k in product(tile_shapes(1 if pingpong else consumers), _depths(kind)):
+        for (rows, cols), tile_k in product(tile_shapes(1 if pingpong else consumers), depths(kind)):
             tile_m, tile_n = (cols, rows) if swap else (rows, cols)
             tile = HopperConfig(tile_m, tile_n, tile_k, 0, consumers, swap, pingpong, ctas_per_sm)
             if _is_well_proportioned(tile, rows, cols, kind) and (tiling := tiling_of(tile, kind)):
@@ -114,7 +85,7 @@ def _is_well_proportioned(tile: HopperConfig, rows: int, cols: int, kind: Proble
 
 
 def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperConfig]:
-    plain = _with_most_stages(tile, kind, gpu)
+    plain = with_most_stages(tile, kind, gpu)
     if plain.stages < 3:
         return
     alone_on_sm, cooperative = tile.ctas_per_sm == 1, not tile.pingpong
@@ -132,7 +103,7 @@ def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperCo
     if cooperative and tile.tile_m % 64 == tile.tile_n % 64 == 0:
         yield from (_variant(base, slices=slices) for base in pairs for slices in SLICES)
     for parts in CLUSTER_SPLITS if cooperative else ():
-        split = _with_most_stages(_variant(tile, cluster_k=parts), kind, gpu)
+        split = with_most_stages(_variant(tile, cluster_k=parts), kind, gpu)
         if split.stages >= 4:
             yield split
 
@@ -152,11 +123,6 @@ def _launches(config: HopperConfig, problem: Problem, waves: int) -> Iterator[Ho
 
 def _variant(base: HopperConfig, **knobs: Any) -> HopperConfig:
     return HopperConfig(**vars(base) | knobs)  # `replace` takes twice as long
-
-
-def _with_most_stages(sketch: HopperConfig, kind: Problem, gpu: Gpu) -> HopperConfig:
-    it = Blueprint(sketch, kind, gpu)
-    return replace(sketch, stages=min(MAX_STAGES, (it.spare_bytes - it.ample_staging_bytes) // it.stage_bytes))
 
 
 def _is_useful(work: Work, problem: Problem) -> np.ndarray:

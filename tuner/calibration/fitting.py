@@ -1,4 +1,4 @@
-"""Fitting the Hopper cost model's constants to sweeps, and picking the shortlist that untuned dispatch draws on."""
+"""Fitting the Hopper cost model's constants to sweeps."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass

@@ -1,0 +1,70 @@
+"""The few kernels that untuned dispatch picks from. `shortlist.json` lists them for each sort of work."""
+
+import json
+from dataclasses import replace
+from enum import StrEnum
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.hopper.blueprint import tiling_of, with_most_stages
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.kind import kind_of
+from tilewright.kernels.hopper.rules import depths, why_illegal, why_unbuildable
+from tilewright.kernels.hopper.tilings import promotes
+from tilewright.kernels.problem import Major, Problem
+
+SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
+
+
+class Sort(StrEnum):
+    """What most narrows the choice of tiles."""
+
+    GATED = "gated"
+    BLOCK_SCALED = "block_scaled"
+    PROMOTED = "promoted"
+    TRANSPOSED = "transposed"
+    FUSED = "fused"
+    PLAIN = "plain"
+
+    @classmethod
+    def of(cls, kind: Problem) -> Self:
+        holds = (
+            kind.planes > 1,
+            kind.block_scaled,
+            promotes(kind),
+            (kind.a_major, kind.b_major) != (Major.K, Major.K),
+            kind.epilogue != IDENTITY,
+            True,
+        )
+        return list(cls)[holds.index(True)]
+
+
+def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    return _legal_at_depth(kind_of(problem), problem.n, problem.k, gpu)
+
+
+def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
+    """As the file holds it: its depth is in bytes, and its stages are left to follow from the kind."""
+    usual = HopperConfig(0, 0, config.tile_k, config.stages).knobs()
+    unusual = {name: value for name, value in config.knobs().items() if value != usual[name]}
+    return unusual | {"depth_bytes": config.tile_k * kind.dtype.bytes}
+
+
+@lru_cache(maxsize=256)
+def _legal_at_depth(kind: Problem, n: int, k: int, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    weight = replace(kind, n=n, k=k)
+    return tuple(config for config in _buildable(kind, gpu) if not why_illegal(config, weight, gpu))
+
+
+@lru_cache(maxsize=64)
+def _buildable(kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    configs = []
+    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[Sort.of(kind)]:
+        tile_k = min(depths(kind)[-1], knobs.pop("depth_bytes") // kind.dtype.bytes)
+        sketch = HopperConfig(**knobs, tile_k=tile_k, stages=0)
+        if tiling_of(sketch, kind):
+            configs.append(with_most_stages(sketch, kind, gpu))
+    return tuple(dict.fromkeys(config for config in configs if not why_unbuildable(config.compiled(), kind, gpu)))

@@ -1,0 +1,47 @@
+"""`python -m tilewright.tuner.calibration record | fit`, in a checkout. Both rewrite files of the package."""
+
+import json
+from dataclasses import asdict
+
+import typer
+
+from tilewright.kernels.hopper import cost
+from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, Sort, entry_of
+from tilewright.operators import dispatch
+from tilewright.results.searches import Sweep
+from tilewright.tuner.calibration import fitting, recording, shortlisting
+from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.search.sweeps import sweep_each
+
+PLAIN_PROBLEMS, OTHER_PROBLEMS = 500, 150  # that a shortlist is picked on
+
+app = typer.Typer(no_args_is_help=True)
+
+
+@app.command()
+def record() -> None:
+    """Time the calibration problems on an H100."""
+    with Worker() as worker:
+        for swept in sweep_each(worker, recording.sweep_tasks(worker.gpu), recording.FOLDER):
+            print(f"{swept.key.label}: {swept.reason or 'recorded'}")
+
+
+@app.command()
+def fit() -> None:
+    """Fit the cost model to those times, and pick the shortlists under it. It needs no GPU."""
+    constants = fitting.fit(list(map(fitting.Evidence.of, Sweep.read_all(recording.FOLDER))), cost.fitted())
+    cost.CONSTANTS_FILE.write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
+    cost.fitted.cache_clear()
+    lists = ",\n".join(f'"{sort}": [\n{_shortlist_lines(sort)}\n]' for sort in Sort)
+    SHORTLIST_FILE.write_text(f"{{\n{lists}\n}}\n", encoding="utf-8")
+
+
+def _shortlist_lines(sort: Sort) -> str:
+    """One config a line, for the sake of diffs."""
+    problems = shortlisting.problems_of(sort, PLAIN_PROBLEMS if sort is Sort.PLAIN else OTHER_PROBLEMS)
+    picks = shortlisting.pick(problems, dispatch.cubins())
+    return ",\n".join(f" {json.dumps(entry_of(config, problems[0]))}" for config in picks)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,27 @@
+"""The short sweeps that the cost model is fitted on: many problems, with a thin sample of each one's configs."""
+
+import zlib
+from collections.abc import Iterator
+from functools import partial
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import Problem
+from tilewright.results.home import SHIPPED
+from tilewright.results.record import Key
+from tilewright.tuner.calibration.problems import calibration_problems
+from tilewright.tuner.measure.methods import HEAT
+from tilewright.tuner.search.sweeps import SweepTask
+
+FOLDER = SHIPPED.data / "calibration"
+THINNING = 4  # neighbours in the model's order are mostly one kernel, launched in different ways
+
+
+def sweep_tasks(gpu: Gpu) -> Iterator[SweepTask]:
+    for problem in calibration_problems():
+        sampled = partial(_is_sampled, problem)
+        yield SweepTask(Key(gpu.name, problem), best=75, at_random=25, leaders=3, race=HEAT, keep=sampled)
+
+
+def _is_sampled(problem: Problem, config: Config) -> bool:
+    return zlib.crc32(f"{problem} {config}".encode()) % THINNING == 0

@@ -1,0 +1,78 @@
+"""Picking the shortlist: the few configs that, under the cost model, come nearest to the best on random problems."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.family import FAMILY
+from tilewright.kernels.hopper.shortlist import Sort
+from tilewright.kernels.problem import Major, Problem
+from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.tuner.calibration.problems import random_problems
+from tilewright.tuner.workloads.fusions import with_fusion
+
+MOST_KERNELS = 28
+MOST_CONFIGS = 48  # each costs a new shape some microseconds
+LEADERS = 6  # of each problem, which may be picked
+WHOLE_K_EVERY = 5  # problems. These stand for batch-invariant calls
+WORST = 3.0  # times the best, for a config that is illegal too
+
+
+def _in_fp8(problem: Problem, **rest: bool) -> Problem:
+    return Problem.of(problem.m, problem.n, problem.k, "e4m3", **rest)
+
+
+POSED: dict[Sort, Callable[[Problem], Problem]] = {
+    Sort.PLAIN: lambda problem: problem,
+    Sort.FUSED: lambda problem: with_fusion(problem, "bias_residual"),
+    Sort.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
+    Sort.GATED: lambda problem: with_fusion(problem, "gated_silu"),
+    Sort.PROMOTED: lambda problem: with_fusion(_in_fp8(problem), "row_scales"),
+    Sort.BLOCK_SCALED: lambda problem: _in_fp8(problem, block_scaled=True),
+}
+
+
+def problems_of(sort: Sort, count: int) -> list[Problem]:
+    return [POSED[sort](problem) for problem in islice(random_problems(seed=1), count)]
+
+
+def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
+    """Greedily. Every pick has been compiled, so none spills."""
+    configs, losses = _losses(problems)
+    picks: list[HopperConfig] = []
+    kernels: set[HopperConfig] = set()
+    is_open, least = np.ones(len(configs), bool), np.full(len(problems), np.log(WORST))
+    while len(picks) < MOST_CONFIGS and (gains := np.maximum(least - losses, 0).sum(axis=1) * is_open).any():
+        place = int(gains.argmax())
+        config, is_open[place] = configs[place], False
+        kernel = replace(config.compiled(), slices=min(config.slices, 2))  # slices are written without the epilogue
+        has_room = kernel in kernels or len(kernels) < MOST_KERNELS
+        if has_room and not cubins.build(FAMILY.kernels(config, problems[0], H100)):
+            picks.append(config)
+            kernels.add(kernel)
+            least = np.minimum(least, losses[place])
+    return picks
+
+
+def _losses(problems: Sequence[Problem]) -> tuple[list[HopperConfig], np.ndarray]:
+    """Every problem's leaders, and for each of those and each problem, the log of its time over the best."""
+
+    def suits(config: HopperConfig, index: int) -> bool:
+        return not (config.splits_k and index % WHOLE_K_EVERY == 0)
+
+    leaders = (
+        islice((config for config, _ in FAMILY.ranked(problem, H100) if suits(config, index)), LEADERS)
+        for index, problem in enumerate(problems)
+    )
+    configs = list(dict.fromkeys(config for some in leaders for config in some))
+    times_us = np.array([FAMILY.predict_us(configs, problem, H100) for problem in problems]).T
+    runs = [
+        [suits(config, index) and not FAMILY.why_illegal(config, it, H100) for index, it in enumerate(problems)]
+        for config in configs
+    ]
+    times_us = np.where(runs, times_us, np.inf)
+    return configs, np.log(np.minimum(times_us / times_us.min(axis=0), WORST))
