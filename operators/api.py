@@ -117,8 +117,11 @@ def describe(
     config: Config | None = None,
     offsets: Any = None,
     gated: bool = False,
+    **unknown: Any,
 ) -> tuple[Form, tuple[Any, ...], bool]:
     """A call's form, its values, and whether it returns a tuple."""
+    if unknown:
+        raise ArgumentTypeError(f"Expected only keywords that ops.gemm takes, but got {', '.join(unknown)}.")
     _expect("activation", activation, str, "an Activation or its name")
     _expect("epilogue", epilogue, Epilogue, "a function decorated with ops.epilogue")
     _expect("out_dtype", out_dtype, torch.dtype, "a torch dtype")

@@ -47,6 +47,8 @@ def device_count() -> int:
 @cache
 def describe(index: int) -> Gpu:
     """The card's facts, read without creating a context on it."""
+    if index >= (count := device_count()):
+        raise SetupError(f"Expected GPU {index}, but this host has {count}.")
     handle, attributes = _call("cuDeviceGet", index), _cuda().CUdevice_attribute
 
     def attribute(name: str) -> int:

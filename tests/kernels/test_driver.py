@@ -78,6 +78,11 @@ def test_cards_are_described(run):
     assert calls == {"facts": [{"text": [2, "13.2", card]}]}
 
 
+def test_a_card_past_the_last_is_named(run):
+    (error,) = run("driver.describe(2)", cuInit=0)["error"]
+    assert error == {"kind": "SetupError", "message": "Expected GPU 2, but this host has 2."}
+
+
 def test_a_launch_carries_its_plan(run):
     calls = run(f"executable(0, cluster=4)({HIGH + 1}, {HIGH}, 1.5, 4096)")
     shape = {"card": 0, "function": "empty", "block": [384, 1, 1], "smem": 100_000}

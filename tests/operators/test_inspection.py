@@ -134,6 +134,12 @@ def test_an_axis_too_long_for_a_kernel_goes_to_torch():
     assert (choice.origin, "2147483648" in choice.reason) == ("fallback", True)
 
 
+@pytest.mark.parametrize("function", [ops.explain, ops.get_operators])
+def test_a_mistyped_keyword_is_named(function):
+    with pytest.raises(ops.ArgumentTypeError, match="but got activaton"):
+        function(torch.ones(2, 2), torch.ones(2, 2), activaton="relu")
+
+
 def test_a_reversed_array_is_read_but_refused_as_out():
     a = np.arange(9.0).reshape(3, 3)
     assert np.array_equal(ops.gemm(a[::-1], a), a[::-1] @ a)

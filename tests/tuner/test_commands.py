@@ -41,7 +41,7 @@ def test_explain_names_the_origin_and_keeps_a_replay_apart(command):
     rows = json.loads(printed.out)
     assert [row["origin"] for row in rows] == ["tuned", "model"]
     assert (rows[0]["config"], rows[0]["replayed"], rows[1]["replayed"]) == (str(GOOD), None, str(GOOD))
-    assert "No GPU was found" in printed.err
+    assert "No GPU was found" in printed.err and "The NVIDIA driver" in printed.err
 
 
 def test_explain_prints_our_source_even_where_torch_won(command):

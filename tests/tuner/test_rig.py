@@ -88,6 +88,13 @@ def test_a_race_rests_before_every_turn(open_card):
     assert (standings.time_us(GOOD), standings.time_us(Peer.TORCH)) == pytest.approx((time_us(GOOD), TORCH_US))
 
 
+def test_a_brief_turn_is_taken_again_if_the_card_waited_for_the_host(open_card):
+    card = open_card()
+    rig = rig_on(card, PROBLEM)
+    card.host_us = 700.0
+    assert rig.screen(GOOD) == pytest.approx(time_us(GOOD))
+
+
 def test_the_operand_sets_outgrow_l2():
     for problem in map(Problem.of, (16, 8192), (4096, 8192), (4096, 8192)):
         assert sets_wanted(problem) >= 2

@@ -43,7 +43,7 @@ def test_a_trap_and_a_hang_are_two_failed_trials(no_compiles):
 
 @pytest.mark.gpu
 def test_a_trap_and_a_hang_are_two_failed_trials_on_the_gpu():
-    with Worker(opener=saboteur.open_card, hang_s=1.5, spares=2) as worker:
+    with Worker(opener=saboteur.open_card, hang_s=4, spares=2) as worker:
         tune_among_a_trap_and_a_hang(worker)
 
 

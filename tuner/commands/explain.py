@@ -54,8 +54,8 @@ def explain(
 def _gpu() -> Gpu:
     try:
         return driver.describe(0)
-    except SetupError:
-        remark(f"No GPU was found, so this is what would run on an {H100.name}.")
+    except SetupError as error:
+        remark(f"No GPU was found, so this is what would run on an {H100.name}. {error}")
         return H100
 
 

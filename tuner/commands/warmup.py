@@ -44,8 +44,6 @@ def _with_every_m(problems: list[Problem]) -> list[Problem]:
 
 def _card(index: int | None) -> Gpu:
     try:
-        if (index or 0) >= (count := driver.device_count()):
-            raise SetupError(f"Expected GPU {index or 0}, but this host has {count}.")
         return driver.describe(index or 0)
     except SetupError:
         if index is not None:
