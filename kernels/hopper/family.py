@@ -7,11 +7,12 @@ import numpy as np
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.family import Family
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.hopper import cost, launch, rules, shortlist, space
+from tilewright.kernels.hopper import correction, launch, rules, shortlist, space
 from tilewright.kernels.hopper.blueprint import blueprint_of
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.kind import kind_of
 from tilewright.kernels.hopper.table import Table
+from tilewright.kernels.hopper.work import Work
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.plan import Kernel, Plan, Residency
 from tilewright.kernels.problem import Problem
@@ -35,7 +36,7 @@ class Hopper(Family[HopperConfig]):
         return shortlist.shortlist(problem, gpu)
 
     def predict_us(self, configs: Sequence[HopperConfig], problem: Problem, gpu: Gpu) -> np.ndarray:
-        return cost.Work(Table.of(configs, kind_of(problem)), problem, gpu).predict_us(cost.fitted())
+        return correction.predict_us(Work(Table.of(configs, kind_of(problem)), problem, gpu))
 
     def tiling(self, config: HopperConfig, problem: Problem, gpu: Gpu) -> Tiling:
         return blueprint_of(config.compiled(), kind_of(problem), gpu).tiling

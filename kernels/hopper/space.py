@@ -11,13 +11,14 @@ import numpy as np
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import tiling_of, with_most_stages
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.cost import Work, fitted
+from tilewright.kernels.hopper.correction import predict_us
 from tilewright.kernels.hopper.division import ceil_div
 from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, depths, why_illegal
 from tilewright.kernels.hopper.shortlist import shortlist
 from tilewright.kernels.hopper.table import Table
 from tilewright.kernels.hopper.tilings import promotes, tile_shapes
+from tilewright.kernels.hopper.work import Work
 from tilewright.kernels.problem import Grouping, Problem
 from tilewright.layouts.atoms import WGMMA_ROWS
 
@@ -37,7 +38,7 @@ def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
     configs, table = _candidates(kind_of(problem), gpu)
     useful = np.flatnonzero(_is_useful(Work(table, problem, gpu), problem))
     work = Work(table.rows(useful), problem, gpu)
-    times_us = work.predict_us(fitted())
+    times_us = predict_us(work)
     kept: list[int] = []
     for place in times_us.argsort(kind="stable"):
         if kept and times_us[place] > HOPELESS * times_us[kept[0]]:

@@ -28,8 +28,19 @@ def test_a_fit_finds_the_rate_of_a_card_with_slower_memory():
     slower, evidence = replace(cost.fitted(), dram_rate=cost.fitted().dram_rate / 2), []
     for problem in PROBLEMS:
         work = fitting.work_of(Sweep(Key(H100.name, problem), H100, ""), FAMILY.configs(problem, H100)[::20])
-        evidence.append(fitting.Evidence(work, work.predict_us(slower)))
-    assert fitting.fit(evidence, cost.fitted()).dram_rate == pytest.approx(slower.dram_rate, rel=0.02)
+        evidence.append(fitting.Evidence(work, cost.Estimate(work, slower).total_us))
+    assert fitting.fit_constants(evidence, cost.fitted()).dram_rate == pytest.approx(slower.dram_rate, rel=0.02)
+
+
+def test_a_correction_learns_what_the_estimate_lacks_and_carries_it_to_another_problem():
+    def slow_when_swapped(problem):
+        work = fitting.work_of(Sweep(Key(H100.name, problem), H100, ""), FAMILY.configs(problem, H100)[::20])
+        return fitting.Evidence(work, cost.Estimate(work, cost.fitted()).total_us * (1 + 0.15 * work.c.swap))
+
+    network = fitting.fit_correction(list(map(slow_when_swapped, PROBLEMS)), cost.fitted())
+    unseen = slow_when_swapped(Problem.of(900, 5120, 1536))
+    estimate = cost.Estimate(unseen.work, cost.fitted())
+    assert estimate.total_us * network.factors(estimate) == pytest.approx(unseen.times_us, rel=0.02)
 
 
 def test_a_shortlist_passes_over_a_kernel_that_spills(monkeypatch, tmp_path):

@@ -1,1 +1,1 @@
-"""What makes the Hopper family's `constants.json` and `shortlist.json` from the shipped measurements."""
+"""What makes the Hopper family's `constants.json`, `correction.json` and `shortlist.json`."""

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import typer
 
-from tilewright.kernels.hopper import cost
+from tilewright.kernels.hopper import correction, cost
 from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, Sort, entry_of
 from tilewright.operators import dispatch
 from tilewright.results.searches import Sweep
@@ -29,7 +29,10 @@ def record() -> None:
 @app.command()
 def fit() -> None:
     """Fit the cost model to those times, and pick the shortlists under it. It needs no GPU."""
-    constants = fitting.fit(list(map(fitting.Evidence.of, Sweep.read_all(recording.FOLDER))), cost.fitted())
+    evidence = list(map(fitting.Evidence.of, Sweep.read_all(recording.FOLDER)))
+    constants = fitting.fit_constants(evidence, cost.fitted())
+    layers = {name: layer.tolist() for name, layer in asdict(fitting.fit_correction(evidence, constants)).items()}
+    correction.CORRECTION_FILE.write_text(json.dumps(layers) + "\n", encoding="utf-8")
     cost.CONSTANTS_FILE.write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
     cost.fitted.cache_clear()
     lists = ",\n".join(f'"{sort}": [\n{_shortlist_lines(sort)}\n]' for sort in Sort)

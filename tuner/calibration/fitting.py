@@ -1,23 +1,28 @@
-"""Fitting the Hopper cost model's constants to sweeps."""
+"""Fitting the Hopper cost model to sweeps: first its constants, and then its correction."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Self, cast
 
 import numpy as np
+import torch
 from scipy.optimize import least_squares
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.cost import Constants, Work
+from tilewright.kernels.hopper.correction import REACH, Network, features
+from tilewright.kernels.hopper.cost import Constants, Estimate
 from tilewright.kernels.hopper.kind import kind_of
 from tilewright.kernels.hopper.table import Table
+from tilewright.kernels.hopper.work import Work
 from tilewright.results.searches import Sweep
 from tilewright.tuner.measure.replay import settled_times_us
 
-CONTENDING = 0.25  # a config this much slower than the best has 1/e of its weight
+CONTENDING = 0.15  # a config this much slower than the best has 1/e of its weight
 USUAL_ERROR = 0.03  # larger ones count linearly
-PRIOR_PULL = 0.004  # holds a constant that no sweep bears on near where it started
+PRIOR_PULL = 0.002  # holds a constant that no sweep bears on near where it started
+UNITS = 32
+WEIGHT_DECAY = 0.08  # chosen by leaving problems out
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,17 +47,44 @@ def work_of(sweep: Sweep, configs: Sequence[Config]) -> Work:
     return Work(Table.of(cast(Sequence[HopperConfig], configs), kind_of(problem)), problem, sweep.gpu)
 
 
-def fit(evidence: Sequence[Evidence], start: Constants) -> Constants:
+def fit_constants(evidence: Sequence[Evidence], start: Constants) -> Constants:
     """Robust least squares on the logarithms of both the times and the constants."""
-    prior = np.log(astuple(start))
-    scales = np.sqrt(np.concatenate([each.weights for each in evidence]) / len(evidence))
-    measured = np.log(np.concatenate([each.times_us for each in evidence]))
+    prior, scales = np.log(astuple(start)), np.sqrt(_weights(evidence))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        constants = Constants(*np.exp(logs))
-        errors = np.log(np.concatenate([each.work.predict_us(constants) for each in evidence])) - measured
+        errors = _log_errors(evidence, Constants(*np.exp(logs)))
         softened = errors / np.sqrt((1 + np.hypot(1, errors / USUAL_ERROR)) / 2)
         return np.concatenate([scales * softened, PRIOR_PULL * (logs - prior)])
 
-    found = least_squares(residuals, prior, bounds=(prior - 4, prior + 1.5), ftol=1e-3, max_nfev=25)
+    found = least_squares(residuals, prior, bounds=(prior - 4, prior + 2), ftol=3e-4, max_nfev=40)
     return Constants(*(float(f"{value:.4g}") for value in np.exp(found.x)))
+
+
+def fit_correction(evidence: Sequence[Evidence], constants: Constants) -> Network:
+    inputs = np.concatenate([features(Estimate(each.work, constants)).T for each in evidence])
+    means, deviations = inputs.mean(axis=0), inputs.std(axis=0) + 1e-3
+    scaled, weights = torch.tensor((inputs - means) / deviations), torch.tensor(_weights(evidence))
+    errors, rng = torch.tensor(_log_errors(evidence, constants)), np.random.default_rng(0)
+    hidden = torch.tensor(rng.normal(0, 0.1, (len(means) + 1, UNITS)), requires_grad=True)
+    output = torch.tensor(rng.normal(0, 0.05, UNITS + 1), requires_grad=True)
+    optimiser = torch.optim.LBFGS([hidden, output], max_iter=400, history_size=20, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimiser.zero_grad()
+        logs = REACH * torch.tanh((scaled @ hidden[:-1] + hidden[-1]).relu() @ output[:-1] + output[-1])
+        misfit = weights @ (1 + ((logs - errors) / USUAL_ERROR) ** 2).sqrt()
+        total = misfit + WEIGHT_DECAY * (hidden[:-1].square().sum() + output[:-1].square().sum())
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    slopes, biases = hidden.detach().numpy()[:-1] / deviations[:, None], hidden.detach().numpy()[-1]
+    return Network(np.vstack([slopes, biases - means @ slopes]).round(4), output.detach().numpy().round(4))
+
+
+def _weights(evidence: Sequence[Evidence]) -> np.ndarray:
+    return np.concatenate([each.weights for each in evidence]) / len(evidence)
+
+
+def _log_errors(evidence: Sequence[Evidence], constants: Constants) -> np.ndarray:
+    return np.concatenate([np.log(each.times_us / Estimate(each.work, constants).total_us) for each in evidence])
