@@ -19,6 +19,7 @@ from tilewright.results.record import Key, Record
 
 NEAR = 4  # a winner says little about an M more than this many times larger or smaller
 NEIGHBOURS_EACH_SIDE = 2
+WINNERS_CREDIT = 1.05  # a winner has proved itself and needs no compile, so it may be predicted this much slower
 
 Times = dict[Config, float]  # predicted microseconds
 
@@ -94,7 +95,7 @@ class _Search:
         shortlist.sort(key=times_us.__getitem__)
         yield from self._nearest(neighbours, times_us, min(map(times_us.__getitem__, shortlist), default=math.inf))
         for config in shortlist:
-            yield from self._modelled(config, times_us[config], self._torch_may_win and not neighbours)
+            yield from self._modelled(config, times_us[config])
 
     def _allows(self, config: Config) -> bool:
         """Families add in different orders, so the bits of a row are the same only within one."""
@@ -122,11 +123,9 @@ class _Search:
         return most / least
 
     def _nearest(self, neighbours: Sequence[Record], times_us: Times, shortlisted_us: float) -> Iterator[Choice]:
-        # Between two winners their kernels suffice, which keeps the set of kernels small. Past the last, they may not.
-        between = len({record.key.problem.m < self._problem.m for record in neighbours}) == 2
         for record in sorted(neighbours, key=lambda record: times_us[record.config]):
             m, predicted_us = record.key.problem.m, times_us[record.config]
-            if not between and predicted_us > rival.MODEL_ERROR * shortlisted_us:
+            if predicted_us > WINNERS_CREDIT * shortlisted_us:
                 return
             if self._torch_may_win and all(each.torch_won for each in neighbours[:2]):
                 reason = f"torch won at M = {' and '.join(str(each.key.problem.m) for each in neighbours[:2])}."
@@ -134,8 +133,8 @@ class _Search:
             reason = f"It won at M = {m}, and the cost model expects {predicted_us:.1f} us of it here."
             yield Choice(record.config, Origin.NEAREST, reason, self._problem)
 
-    def _modelled(self, config: Config, predicted_us: float, torch_may_win: bool) -> Iterator[Choice]:
-        if torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
+    def _modelled(self, config: Config, predicted_us: float) -> Iterator[Choice]:
+        if self._torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
             yield Choice(None, Origin.MODEL, reason, self._problem)
         reason = f"Nothing like it was tuned; the cost model expects {predicted_us:.1f} us."
         yield Choice(config, Origin.MODEL, reason, self._problem)

@@ -4,7 +4,7 @@ from tilewright.kernels.config import Config, FamilyName
 from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.problem import Problem
 
-MODEL_ERROR = 1.15  # predicted times that differ by less than this say nothing
+MODEL_ERROR = 1.03  # predicted times that differ by less than this say nothing
 
 # A rounded roofline, fitted to torch.mm on the aligned shapes of the dense suite on an H100.
 _LAUNCH_US = 3.0

@@ -17,6 +17,7 @@ from tilewright.kernels.hopper.tilings import promotes
 from tilewright.kernels.problem import Major, Problem
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
+NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a list for each width
 
 
 class Sort(StrEnum):
@@ -27,23 +28,28 @@ class Sort(StrEnum):
     PROMOTED = "promoted"
     TRANSPOSED = "transposed"
     FUSED = "fused"
+    NARROW = "narrow"
+    WIDE = "wide"
     PLAIN = "plain"
 
     @classmethod
-    def of(cls, kind: Problem) -> Self:
+    def of(cls, problem: Problem) -> Self:
+        kind = kind_of(problem)
         holds = (
             kind.planes > 1,
             kind.block_scaled,
             promotes(kind),
             (kind.a_major, kind.b_major) != (Major.K, Major.K),
             kind.epilogue != IDENTITY,
+            problem.n <= NARROW_N,
+            problem.n > WIDE_N,
             True,
         )
         return list(cls)[holds.index(True)]
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    return _legal_at_depth(kind_of(problem), problem.n, problem.k, gpu)
+    return _legal_for_weight(replace(kind_of(problem), n=problem.n, k=problem.k), gpu)
 
 
 def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
@@ -54,15 +60,15 @@ def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
 
 
 @lru_cache(maxsize=256)
-def _legal_at_depth(kind: Problem, n: int, k: int, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    weight = replace(kind, n=n, k=k)
-    return tuple(config for config in _buildable(kind, gpu) if not why_illegal(config, weight, gpu))
+def _legal_for_weight(weight: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    configs = _buildable(Sort.of(weight), kind_of(weight), gpu)
+    return tuple(config for config in configs if not why_illegal(config, weight, gpu))
 
 
 @lru_cache(maxsize=64)
-def _buildable(kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+def _buildable(sort: Sort, kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
     configs = []
-    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[Sort.of(kind)]:
+    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[sort]:
         tile_k = min(depths(kind)[-1], knobs.pop("depth_bytes") // kind.dtype.bytes)
         sketch = HopperConfig(**knobs, tile_k=tile_k, stages=0)
         if tiling_of(sketch, kind):

@@ -79,6 +79,11 @@ def test_a_far_or_unpromising_neighbour_is_ignored(tuned, ranked):
     assert chosen()[0] == "model"
 
 
+def test_winners_on_both_sides_are_ignored_if_neither_is_promising(tuned, ranked):
+    tuned.add(record(ranked[-2], m=128), record(ranked[-1], m=512))
+    assert chosen()[0] == "model"
+
+
 def test_records_of_another_card_or_of_a_replay_are_ignored(tuned, ranked):
     tuned.add(record(ranked[0], replayed=True), Record(Key("Another", PROBLEM), ranked[0], 1.0, 2.0))
     assert chosen()[0] == "model"

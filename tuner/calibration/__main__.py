@@ -13,7 +13,7 @@ from tilewright.tuner.calibration import fitting, recording, shortlisting
 from tilewright.tuner.measure.worker import Worker
 from tilewright.tuner.search.sweeps import sweep_each
 
-PLAIN_PROBLEMS, OTHER_PROBLEMS = 500, 150  # that a shortlist is picked on
+PROBLEMS = 400  # that a shortlist is picked on
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -41,7 +41,7 @@ def fit() -> None:
 
 def _shortlist_lines(sort: Sort) -> str:
     """One config a line, for the sake of diffs."""
-    problems = shortlisting.problems_of(sort, PLAIN_PROBLEMS if sort is Sort.PLAIN else OTHER_PROBLEMS)
+    problems = shortlisting.problems_of(sort, PROBLEMS)
     picks = shortlisting.pick(problems, dispatch.cubins())
     return ",\n".join(f" {json.dumps(entry_of(config, problems[0]))}" for config in picks)
 

@@ -16,9 +16,9 @@ from tilewright.tuner.calibration.problems import random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
 MOST_KERNELS = 28
-MOST_CONFIGS = 48  # each costs a new shape some microseconds
-LEADERS = 6  # of each problem, which may be picked
-WHOLE_K_EVERY = 5  # problems. These stand for batch-invariant calls
+MOST_CONFIGS = 40  # each costs a new shape some microseconds
+LEADERS = 4  # of each problem, which may be picked
+WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
 WORST = 3.0  # times the best, for a config that is illegal too
 
 
@@ -27,7 +27,6 @@ def _in_fp8(problem: Problem, **rest: bool) -> Problem:
 
 
 POSED: dict[Sort, Callable[[Problem], Problem]] = {
-    Sort.PLAIN: lambda problem: problem,
     Sort.FUSED: lambda problem: with_fusion(problem, "bias_residual"),
     Sort.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
     Sort.GATED: lambda problem: with_fusion(problem, "gated_silu"),
@@ -37,7 +36,8 @@ POSED: dict[Sort, Callable[[Problem], Problem]] = {
 
 
 def problems_of(sort: Sort, count: int) -> list[Problem]:
-    return [POSED[sort](problem) for problem in islice(random_problems(seed=1), count)]
+    posed = map(POSED.get(sort, lambda problem: problem), random_problems(seed=1))
+    return list(islice((problem for problem in posed if Sort.of(problem) is sort), count))
 
 
 def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:

@@ -53,7 +53,7 @@ def compare(
     """Replay every sampler on every sweep, and show how much slower its winners are than the sweeps' best."""
     if not (sweeps := recorded_sweeps().finished()):
         raise MeasurementError("Expected a finished sweep, but found none; `tilewright sweep record` finishes them.")
-    remark(f"Replaying {len(sweeps)} sweeps. The cost model was fitted on the shipped ones, which flatters it there.")
+    remark(f"Replaying {len(sweeps)} sweeps.")
     print_table([score.row() for score in compare_samplers(sweeps, trials=[trials], seeds=seeds)], style)
 
 
