@@ -13,7 +13,7 @@ from tilewright.tuner.calibration import fitting, recording, shortlisting
 from tilewright.tuner.measure.worker import Worker
 from tilewright.tuner.search.sweeps import sweep_each
 
-PROBLEMS = 400  # that a shortlist is picked on
+PROBLEMS = 500  # that a shortlist is picked on
 
 app = typer.Typer(no_args_is_help=True)
 

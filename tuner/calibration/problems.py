@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import count
 
 import numpy as np
 
@@ -20,15 +21,17 @@ BRIEF_FLOPS = 3e11  # a longer call teaches no more, and takes longer to time
 PLAIN_SWEEPS = 28
 
 
-def random_problems(seed: int) -> Iterator[Problem]:
+def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
     """Layers in bf16, log-uniform in each size. None has the weight of a problem on which speed is stated."""
     rng = random.Random(seed)
 
     def log_uniform(least: int, most: int, step: int = 1) -> int:
         return step * round(math.exp(rng.uniform(math.log(least), math.log(most))) / step)
 
-    while True:
+    for drawn in count(1):
         m, n, k = log_uniform(1, MOST_ROWS), log_uniform(*SIDES, SIDE_STEP), log_uniform(*SIDES, SIDE_STEP)
+        if round_every and drawn % round_every == 0:  # as the sizes of real batches and models mostly are
+            m, n, k = _rounded(m, bits=2), _rounded(n, bits=3), _rounded(k, bits=3)
         if n * k <= MOST_WEIGHTS and (n, k) not in _suites_weights():
             yield Problem.of(m, n, k)
 
@@ -48,6 +51,11 @@ def calibration_problems() -> list[Problem]:
         Problem.of(1800, 5120, 3328, "e4m3", block_scaled=True),
         Problem.of(48, 5120, 6656, "e4m3", block_scaled=True),
     ]
+
+
+def _rounded(size: int, bits: int) -> int:
+    unit = 1 << max(0, size.bit_length() - bits)
+    return unit * round(size / unit)
 
 
 @cache

@@ -36,7 +36,7 @@ POSED: dict[Sort, Callable[[Problem], Problem]] = {
 
 
 def problems_of(sort: Sort, count: int) -> list[Problem]:
-    posed = map(POSED.get(sort, lambda problem: problem), random_problems(seed=1))
+    posed = map(POSED.get(sort, lambda problem: problem), random_problems(seed=1, round_every=2))
     return list(islice((problem for problem in posed if Sort.of(problem) is sort), count))
 
 

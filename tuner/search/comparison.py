@@ -1,10 +1,11 @@
 """How near each sampler comes to a sweep's best config, by replay."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.kernels.config import Config
 from tilewright.kernels.family import family
 from tilewright.results.searches import Sweep
 from tilewright.tuner.measure.replay import Playback, settled_times_us
@@ -12,6 +13,8 @@ from tilewright.tuner.search.names import SamplerName
 from tilewright.tuner.search.space import Space
 from tilewright.tuner.search.study import Search, fastest
 from tilewright.tuner.tuning.effort import USUAL_EFFORT
+
+Predict = Callable[[Sweep, Sequence[Config]], np.ndarray]  # each config's microseconds on the sweep's problem
 
 NEAR = 0.03
 _USES_CHANCE = (SamplerName.RANDOM, SamplerName.TPE)
@@ -36,15 +39,21 @@ class Score:
         }
 
 
+def shipped_model(sweep: Sweep, configs: Sequence[Config]) -> np.ndarray:
+    return family(configs[0].family).predict_us(configs, sweep.key.problem, sweep.gpu)
+
+
 def compare_samplers(
     sweeps: Iterable[Sweep],
+    predict: Predict = shipped_model,
     trials: Sequence[int] = (USUAL_EFFORT.trials,),
     samplers: Sequence[SamplerName] = tuple(SamplerName),
     seeds: int = 3,
 ) -> list[Score]:
+    """For a fair figure, `predict` must come from a model that was fitted without the sweep that it is given."""
     regrets: dict[tuple[SamplerName, int], list[float]] = {(name, count): [] for count in trials for name in samplers}
     for sweep in sweeps:
-        playback, times_us, space = Playback(sweep), settled_times_us(sweep), _space(sweep)
+        playback, times_us, space = Playback(sweep), settled_times_us(sweep), _space(sweep, predict)
         for (name, count), found in regrets.items():
             for seed in range(seeds if name in _USES_CHANCE else 1):
                 search = Search(space, name, count, seed=seed)
@@ -54,8 +63,8 @@ def compare_samplers(
     return [Score(name, count, tuple(found)) for (name, count), found in regrets.items()]
 
 
-def _space(sweep: Sweep) -> Space:
+def _space(sweep: Sweep, predict: Predict) -> Space:
     configs = list(sweep.outcomes())
-    predicted_us = family(configs[0].family).predict_us(configs, sweep.key.problem, sweep.gpu)
+    predicted_us = np.asarray(predict(sweep, configs), float)
     order = predicted_us.argsort(kind="stable")
     return Space([configs[place] for place in order], predicted_us[order])
