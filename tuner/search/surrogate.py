@@ -10,10 +10,10 @@ from tilewright.tuner.search.space import Space
 OFFSET = 4.0  # the model is off by the same factor everywhere
 ADDITIVE = 1.0  # each knob has an error of its own
 JOINT = 0.6  # and so has each neighbourhood of settings
-NOISE = 0.02
+NOISE = 0.05
 REACH = 2.5  # of a neighbourhood, in knobs
 
-PRIOR_DEVIATION = 0.1  # of the error, until measurements say otherwise
+PRIOR_DEVIATION = 0.04  # of the error, until measurements say otherwise
 PRIOR_WEIGHT = 16  # in measurements
 WORST_SURPRISE = 0.2  # a config far slower than foreseen says little more than one somewhat slower
 
