@@ -123,13 +123,13 @@ class _Search:
         return most / least
 
     def _nearest(self, neighbours: Sequence[Record], times_us: Times, shortlisted_us: float) -> Iterator[Choice]:
+        if self._torch_may_win and neighbours and all(each.torch_won for each in neighbours[:2]):
+            reason = f"torch won at M = {' and '.join(str(each.key.problem.m) for each in neighbours[:2])}."
+            yield Choice(None, Origin.NEAREST, reason, self._problem)
         for record in sorted(neighbours, key=lambda record: times_us[record.config]):
             m, predicted_us = record.key.problem.m, times_us[record.config]
             if predicted_us > WINNERS_CREDIT * shortlisted_us:
                 return
-            if self._torch_may_win and all(each.torch_won for each in neighbours[:2]):
-                reason = f"torch won at M = {' and '.join(str(each.key.problem.m) for each in neighbours[:2])}."
-                yield Choice(None, Origin.NEAREST, reason, self._problem)
             reason = f"It won at M = {m}, and the cost model expects {predicted_us:.1f} us of it here."
             yield Choice(record.config, Origin.NEAREST, reason, self._problem)
 
