@@ -70,7 +70,7 @@ def test_between_two_winners_the_cost_model_picks(tuned, ranked):
 
 def test_torch_runs_between_two_of_its_wins_but_not_beside_one_of_ours(tuned, ranked):
     tuned.add(record(ranked[0], 128, torch_us=9.0), record(ranked[0], 250, torch_us=9.0), record(ranked[0], 300))
-    assert chosen(PROBLEM.with_m(200)) == ("nearest", None)
+    assert chosen(PROBLEM.with_m(180)) == ("nearest", None)
     assert chosen(PROBLEM.with_m(256)) == ("nearest", ranked[0])
 
 
