@@ -22,8 +22,8 @@ WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
 WORST = 3.0  # times the best, for a config that is illegal too
 
 
-def _in_fp8(problem: Problem, **rest: bool) -> Problem:
-    return Problem.of(problem.m, problem.n, problem.k, "e4m3", **rest)
+def _in_fp8(problem: Problem, block_scaled: bool = False) -> Problem:
+    return Problem.of(problem.m, problem.n, problem.k, "e4m3", block_scaled=block_scaled)
 
 
 POSED: dict[Sort, Callable[[Problem], Problem]] = {
