@@ -25,6 +25,11 @@ class Config(ABC):
     def splits_k(self) -> bool:
         """Whether partial sums are added, which makes a row's bits depend on the config."""
 
+    @property
+    def least_ctas(self) -> int:
+        """How many must run at once."""
+        return 1
+
     @abstractmethod
     def __str__(self) -> str: ...
 

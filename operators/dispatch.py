@@ -92,13 +92,18 @@ class _Search:
         neighbours = self._neighbours()
         shortlist = list(filter(self._allows, self._preferred.shortlist(self._problem, self._gpu)))
         times_us = self._predict_us([*shortlist, *(record.config for record in neighbours)])
+        for record in neighbours:  # fewer rows take no longer than were measured, whatever the model says
+            if record.key.problem.m > self._problem.m:
+                times_us[record.config] = min(times_us[record.config], record.time_us)
         shortlist.sort(key=times_us.__getitem__)
         yield from self._nearest(neighbours, times_us, min(map(times_us.__getitem__, shortlist), default=math.inf))
         for config in shortlist:
             yield from self._modelled(config, times_us[config])
 
     def _allows(self, config: Config) -> bool:
-        """Families add in different orders, so the bits of a row are the same only within one."""
+        if config.least_ctas > (self._options.sm_limit or math.inf):
+            return False
+        # Families add in different orders, so the bits of a row are the same only within one.
         return not self._options.batch_invariant or (config.family is self._preferred.name and not config.splits_k)
 
     def _measured(self, record: Record, origin: Origin) -> Choice:
@@ -130,13 +135,13 @@ class _Search:
             m, predicted_us = record.key.problem.m, times_us[record.config]
             if predicted_us > WINNERS_CREDIT * shortlisted_us:
                 return
-            reason = f"It won at M = {m}, and the cost model expects {predicted_us:.1f} us of it here."
+            reason = f"It won at M = {m}, and we expect {predicted_us:.1f} us of it here."
             yield Choice(record.config, Origin.NEAREST, reason, self._problem)
 
     def _modelled(self, config: Config, predicted_us: float) -> Iterator[Choice]:
         if self._torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
             yield Choice(None, Origin.MODEL, reason, self._problem)
-        reason = f"Nothing like it was tuned; the cost model expects {predicted_us:.1f} us."
+        reason = f"No tuned kernel suits it; the cost model expects {predicted_us:.1f} us."
         yield Choice(config, Origin.MODEL, reason, self._problem)
 
     def _predict_us(self, configs: Sequence[Config]) -> Times:

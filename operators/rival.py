@@ -17,11 +17,9 @@ def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem) -
     if not _suits_cublas(problem):
         return None
     if config.family is FamilyName.PORTABLE:
-        return "Nothing like it was tuned, and cuBLAS is likely to beat an untuned portable kernel."
+        return "No tuned kernel suits it, and cuBLAS is likely to beat an untuned portable kernel."
     if problem.dtype.bytes == 2 and predicted_us > MODEL_ERROR * (torch_us := _expected_torch_us(problem)):
-        return (
-            f"Nothing like it was tuned; we expect {torch_us:.1f} us of torch, and {predicted_us:.1f} us of our best."
-        )
+        return f"No tuned kernel suits it; we expect {torch_us:.1f} us of torch, and {predicted_us:.1f} us of our best."
     return None
 
 

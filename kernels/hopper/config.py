@@ -35,6 +35,10 @@ class HopperConfig(Config):
     def splits_k(self) -> bool:
         return self.cluster_k > 1 or self.stream_k > 0 or self.slices > 1
 
+    @property
+    def least_ctas(self) -> int:
+        return self.cluster_m * self.cluster_n * self.cluster_k
+
     def compiled(self) -> Self:
         """The config that stands for all those with the same source."""
         launch = {"band": 1, "prefetch": 0, "late_signal": False, "leave_room": False}

@@ -78,7 +78,7 @@ def _schedule_rules(c: HopperConfig, kind: Problem) -> Rules:
     yield 2 <= c.stages <= MAX_STAGES, f"the ring needs 2 to {MAX_STAGES} stages"
     yield (c.consumers, c.ctas_per_sm) in CREWS, "too many warpgroups for an SM"
     yield {c.cluster_m, c.cluster_n} <= {1, 2, 4}, "1, 2 or 4 CTAs share a tile"
-    yield c.cluster_m * c.cluster_n * c.cluster_k <= MAX_CLUSTER, f"a cluster has at most {MAX_CLUSTER} CTAs"
+    yield c.least_ctas <= MAX_CLUSTER, f"a cluster has at most {MAX_CLUSTER} CTAs"
     yield c.cluster_k == 1 or not (multicasts or c.stream_k), "a cluster that splits K neither multicasts nor streams"
     yield not c.pingpong or (c.consumers == 2 and not c.splits_k), "ping-pong takes two consumers and the whole of K"
     yield not c.stream_k or kind.grouping is Grouping.NONE, "the host cannot stream tiles that it cannot count"

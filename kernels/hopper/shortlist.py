@@ -26,8 +26,8 @@ class Sort(StrEnum):
     GATED = "gated"
     BLOCK_SCALED = "block_scaled"
     PROMOTED = "promoted"
-    TRANSPOSED = "transposed"
     FUSED = "fused"
+    TRANSPOSED = "transposed"
     NARROW = "narrow"
     WIDE = "wide"
     PLAIN = "plain"
@@ -39,8 +39,8 @@ class Sort(StrEnum):
             kind.planes > 1,
             kind.block_scaled,
             promotes(kind),
-            (kind.a_major, kind.b_major) != (Major.K, Major.K),
             kind.epilogue != IDENTITY,
+            (kind.a_major, kind.b_major) != (Major.K, Major.K),
             problem.n <= NARROW_N,
             problem.n > WIDE_N,
             True,

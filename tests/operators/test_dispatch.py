@@ -4,14 +4,16 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+from harness import CUBINS
 
 import tilewright.operators as ops
 from tilewright.kernels.family import best_family, family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Grouping, Problem
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results.home import Home
 from tilewright.results.record import Key, Record
+from tilewright.tuner.workloads.fusions import with_fusion
 
 PROBLEM = Problem.of(256, 1024, 2048)
 
@@ -152,3 +154,23 @@ def test_a_choice_asks_the_cost_model_once_and_never_enumerates_the_space(tuned,
     monkeypatch.setattr(hopper, "configs", None)
     monkeypatch.setattr(hopper, "predict_us", Mock(wraps=hopper.predict_us))
     assert (chosen()[0], hopper.predict_us.call_count) == ("nearest", 1)
+
+
+@pytest.mark.parametrize(("m", "tuned_m"), [(4095, 4096), (15, 16)])
+def test_one_row_fewer_than_a_shipped_problem_runs_its_winner(m, tuned_m):
+    problem = Problem.of(m, 4096, 4096)
+    assert chosen(problem) == ("nearest", chosen(problem.with_m(tuned_m))[1])
+
+
+@pytest.mark.parametrize("limit", [1, 2, 7])
+def test_no_choice_has_a_cluster_larger_than_the_sm_limit(limit):
+    problem = Problem.of(8, 256, 7168)
+    with ops.options(sm_limit=limit):
+        configs = [choice.config for choice in dispatch.choices(problem, H100, settings.current())]
+    assert 0 < max(family(it.family).kernels(it, problem, H100)[0].cluster for it in configs) <= limit
+
+
+@pytest.mark.parametrize("b_major", ["k", "n"])
+def test_the_first_choice_for_a_large_product_with_a_residual_does_not_spill(shipped, b_major):
+    problem = with_fusion(Problem.of(4096, 4096, 4096, b_major=b_major), "residual")
+    assert CUBINS.build(family("hopper").kernels(chosen(problem)[1], problem, H100)) == {}

@@ -83,7 +83,7 @@ class Contest:
         ours = timings.get(config) if config else None
         plain_us = min((it.time_us for entrant, it in timings.items() if isinstance(entrant, Elsewhere)), default=None)
         others_us = {PLAIN: plain_us, Peer.COMPILED.value: standings.time_us(Peer.COMPILED)}
-        offers = list(choices(key, gpu, fallback=True)) if config else []
+        offers = choices(key, gpu, fallback=False) if config else ()
         origin = next((offer.origin for offer in offers if offer.config == config), Origin.PINNED)
         own = Measurement(
             entry.problem,
@@ -102,7 +102,7 @@ class Contest:
             unsupported=None if ours else standings.failures.get(config, reason) if config else reason,
         )
         absent = {peer: why for peer, why in standings.failures.items() if isinstance(peer, Peer)}
-        if not torch or (offers and offers[0].config):
+        if not torch or (config and next(choices(key, gpu, fallback=True)).config):
             return cls(own, own, absent)
         on_torch = replace(own, time_us=torch.time_us, error=torch.error, no_pdl_us=None, config=None, unsupported=None)
         return cls(own, on_torch, absent)

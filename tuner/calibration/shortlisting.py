@@ -1,5 +1,6 @@
 """Picking the shortlist: the few configs that, under the cost model, come nearest to the best on random problems."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -9,6 +10,7 @@ import numpy as np
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
+from tilewright.kernels.hopper.kind import kind_of
 from tilewright.kernels.hopper.shortlist import Sort
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
@@ -26,8 +28,15 @@ def _in_fp8(problem: Problem, block_scaled: bool = False) -> Problem:
     return Problem.of(problem.m, problem.n, problem.k, "e4m3", block_scaled=block_scaled)
 
 
+def _fused_somehow(problem: Problem) -> Problem:
+    """Which tiles spill depends on the epilogue and the majors."""
+    rng = random.Random(str(problem))
+    posed = replace(problem, b_major=rng.choice([Major.K, Major.K, Major.N]))
+    return with_fusion(posed, rng.choice(["bias", "bias_gelu", "bias_residual", "residual"]))
+
+
 POSED: dict[Sort, Callable[[Problem], Problem]] = {
-    Sort.FUSED: lambda problem: with_fusion(problem, "bias_residual"),
+    Sort.FUSED: _fused_somehow,
     Sort.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
     Sort.GATED: lambda problem: with_fusion(problem, "gated_silu"),
     Sort.PROMOTED: lambda problem: with_fusion(_in_fp8(problem), "row_scales"),
@@ -41,17 +50,19 @@ def problems_of(sort: Sort, count: int) -> list[Problem]:
 
 
 def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
-    """Greedily. Every pick has been compiled, so none spills."""
+    """Greedily. Every pick is compiled for each kind of problem, so none spills."""
     configs, losses = _losses(problems)
     picks: list[HopperConfig] = []
     kernels: set[HopperConfig] = set()
+    one_of_each_kind = {kind_of(it): it for it in sorted(problems, key=lambda it: it.k)}.values()
     is_open, least = np.ones(len(configs), bool), np.full(len(problems), np.log(WORST))
     while len(picks) < MOST_CONFIGS and (gains := np.maximum(least - losses, 0).sum(axis=1) * is_open).any():
         place = int(gains.argmax())
         config, is_open[place] = configs[place], False
         kernel = replace(config.compiled(), slices=min(config.slices, 2))  # slices are written without the epilogue
         has_room = kernel in kernels or len(kernels) < MOST_KERNELS
-        if has_room and not cubins.build(FAMILY.kernels(config, problems[0], H100)):
+        takers = [it for it in one_of_each_kind if not FAMILY.why_illegal(config, it, H100)]
+        if has_room and not cubins.build(each for it in takers for each in FAMILY.kernels(config, it, H100)):
             picks.append(config)
             kernels.add(kernel)
             least = np.minimum(least, losses[place])

@@ -43,10 +43,12 @@ class Space:
         if reason := owner.why_unsupported(problem, gpu):
             raise UnsupportedError(f"The {name} family does not take it: {reason}.")
 
-        def allows(config: Config) -> bool:
-            return not (key.batch_invariant and config.splits_k) and (keep is None or keep(config))
-
         usable = replace(gpu, sm_count=min(gpu.sm_count, key.sm_limit or gpu.sm_count))
+
+        def allows(config: Config) -> bool:
+            suits_key = config.least_ctas <= usable.sm_count and not (key.batch_invariant and config.splits_k)
+            return suits_key and (keep is None or keep(config))
+
         ranked = dict(islice((pair for pair in owner.ranked(problem, usable) if allows(pair[0])), most))
         for hint in hints:
             if (
