@@ -58,9 +58,8 @@ def test_torch_counts_only_with_fallback(worker, command, tmp_path):
     dispatch.home().store.add(Record(KEY, GOOD, 2.0, 1.0))
     for flags, config, expected_us in [([], GOOD, time_us(GOOD)), (["--fallback"], None, TORCH_US)]:
         command("bench", "32x64x64", "--output", tmp_path / "run.json", *flags)
-        assert Run.read(tmp_path / "run.json").measurements[0].origin == "tuned"
         (row,) = Run.read(tmp_path / "run.json").measurements
-        assert (row.config, row.time_us) == (config, pytest.approx(expected_us))
+        assert (row.config, row.time_us, row.origin) == (config, pytest.approx(expected_us), "tuned")
 
 
 def test_a_kernel_that_is_rejected_is_passed_over(worker, monkeypatch):
