@@ -15,7 +15,7 @@ from tilewright.kernels.epilogue.program import IDENTITY, Program, Step, Term
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS
 from tilewright.kernels.posing.terms import INPUT, Operands, inputs_of
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
-from tilewright.operators.form import FP8_DTYPES, OPERAND_DTYPES
+from tilewright.operators.form import FP8_DTYPES, OPERAND_DTYPES, torch_dtype
 
 Outputs = tuple[torch.Tensor, ...]
 Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -41,7 +41,7 @@ def bound(problem: Problem, slots: Mapping[str, Any]) -> Callable[[], Outputs]:
     grouped = None
     if "offsets" in operands and a.is_cuda and a.dtype is torch.bfloat16 and aligned:
         grouped = partial(torch._grouped_mm, offs=operands["offsets"])
-    out_dtype, fast_accum = getattr(torch, problem.out_dtype.torch_name), problem.precision is Precision.FAST_ACCUM
+    out_dtype, fast_accum = torch_dtype(problem.out_dtype), problem.precision is Precision.FAST_ACCUM
     return partial(_run, problem.epilogue, operands, out_dtype, fast_accum, grouped)
 
 

@@ -76,11 +76,11 @@ def _pinned(config: Config, problem: Problem, gpu: Gpu, options: Options) -> Cho
 
 class _Search:
     def __init__(self, problem: Problem, gpu: Gpu, options: Options, preferred: Family[Config]) -> None:
-        self._problem, self._gpu, self._options, self._preferred = problem, gpu, options, preferred
+        self._problem, self._gpu, self._preferred = problem, gpu, preferred
         # torch would take every SM, and its grouped kernels trust their offsets.
         self._torch_may_win = options.may_fall_back and not options.sm_limit and problem.grouping is Grouping.NONE
         self._stores = {Origin.TUNED: home(options).store, Origin.SHIPPED: SHIPPED.store}
-        key = key_of(problem, gpu, options)
+        self._key = key = key_of(problem, gpu, options)
         # A winner of the normal mode serves batch-invariant calls too, if it keeps K whole.
         self._keys = [key, replace(key, batch_invariant=False)] if key.batch_invariant else [key]
 
@@ -101,10 +101,8 @@ class _Search:
             yield from self._modelled(config, times_us[config])
 
     def _allows(self, config: Config) -> bool:
-        if config.least_ctas > (self._options.sm_limit or math.inf):
-            return False
-        # Families add in different orders, so the bits of a row are the same only within one.
-        return not self._options.batch_invariant or (config.family is self._preferred.name and not config.splits_k)
+        """Families add in different orders, so the bits of a row are the same only within one."""
+        return self._key.allows(config) and (config.family is self._preferred.name or not self._key.batch_invariant)
 
     def _measured(self, record: Record, origin: Origin) -> Choice:
         rival_us = "" if record.torch_us is None else f", and torch took {record.torch_us:.1f} us"
@@ -146,8 +144,7 @@ class _Search:
 
     def _predict_us(self, configs: Sequence[Config]) -> Times:
         """A cost model takes about as long for many configs as for one, so each is asked once."""
-        gpu, limit, times_us = self._gpu, self._options.sm_limit, Times()
-        usable = replace(gpu, sm_count=limit) if limit and limit < gpu.sm_count else gpu
+        usable, times_us = self._gpu.limited_to(self._key.sm_limit), Times()
         for name in {config.family for config in configs}:
             own = [config for config in configs if config.family is name]
             times_us.update(zip(own, family(name).predict_us(own, self._problem, usable).tolist(), strict=True))

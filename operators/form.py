@@ -14,7 +14,12 @@ from tilewright.kernels.posing import Posed, View, pose
 from tilewright.kernels.posing.shapes import Shape, result_shape
 from tilewright.kernels.posing.terms import INPUT, Operands, default_out_dtype, formula_for
 
-DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DType}
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.torch_name)
+
+
+DTYPES = {torch_dtype(dtype): dtype for dtype in DType}
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 OPERAND_DTYPES = tuple(dtype for dtype in DTYPES if dtype is not torch.int32)
 
@@ -61,7 +66,7 @@ def result_dtype(form: Form, operands: Operands) -> torch.dtype:
         return operands["out"].dtype
     if form.out_dtype is not None or dtype not in DTYPES:
         return form.out_dtype or dtype
-    return getattr(torch, default_out_dtype(DTYPES[dtype], operands).torch_name)
+    return torch_dtype(default_out_dtype(DTYPES[dtype], operands))
 
 
 def check(form: Form, operands: Operands) -> Shape:

@@ -3,6 +3,7 @@
 from tilewright.kernels.config import Config, FamilyName
 from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.problem import Problem
+from tilewright.kernels.roofline import rounded_max
 
 MODEL_ERROR = 1.03  # predicted times that differ by less than this say nothing
 
@@ -37,5 +38,4 @@ def _suits_cublas(problem: Problem) -> bool:
 def _expected_torch_us(problem: Problem) -> float:
     m, n, k = problem.m, problem.n, problem.k
     moved_bytes = problem.batch * (m * k + k * n + m * n) * problem.dtype.bytes
-    limits_us = (problem.flops / _FLOPS_PER_US, moved_bytes / _BYTES_PER_US)
-    return _LAUNCH_US + sum(limit**_SHARPNESS for limit in limits_us) ** (1 / _SHARPNESS)
+    return _LAUNCH_US + rounded_max(_SHARPNESS, problem.flops / _FLOPS_PER_US, moved_bytes / _BYTES_PER_US)

@@ -46,6 +46,11 @@ class Key:
         options = {name: problem.pop(name) for name in ("gpu", "batch_invariant", "sm_limit")}
         return cls(problem=read_problem(problem), **options)
 
+    def allows(self, config: Config) -> bool:
+        """Whether its options leave this config open."""
+        fits = self.sm_limit is None or config.least_ctas <= self.sm_limit
+        return fits and not (self.batch_invariant and config.splits_k)
+
     @property
     def options(self) -> list[str]:
         """Those that are set, for people."""

@@ -19,9 +19,10 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.operands import OUT_SLOTS, operands
 from tilewright.kernels.problem import Problem
 from tilewright.operators import baseline
+from tilewright.operators.form import torch_dtype
 from tilewright.results.record import Key
 from tilewright.tuner.measure import cublaslt, inductor, rig
-from tilewright.tuner.measure.operand_sets import set_bytes, span_bytes, torch_dtype
+from tilewright.tuner.measure.operand_sets import set_bytes, span_bytes
 from tilewright.tuner.measure.reference import reference_bytes
 
 TORCH_US = 400.0

@@ -12,6 +12,7 @@ from tilewright.kernels.hopper.division import ceil_div
 from tilewright.kernels.hopper.kind import repacked
 from tilewright.kernels.hopper.tilings import promotes
 from tilewright.kernels.hopper.work import Work
+from tilewright.kernels.roofline import rounded_max
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.json")
 SCALES_A_COPY = 32  # one warp brings a step's block scales
@@ -92,16 +93,16 @@ class Estimate:
         latency_us += k.multicast_latency_us * np.log2(c.cluster_m * c.cluster_n)
         self.latency_ns = 1e3 * latency_us / (c.stages - 1)
         limits_ns = self.tensor_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns, self._serial_ns()
-        main_us = w.steps * (_bound(k.sm_sharpness, *limits_ns) + w.overhang_rows * k.overhang_step_ns) / 1e3
+        main_us = w.steps * (rounded_max(k.sm_sharpness, *limits_ns) + w.overhang_rows * k.overhang_step_ns) / 1e3
 
         # Ping-pong, or a second CTA on the SM, multiplies while a tile is stored.
         self.store_us = self._store_us()
         hidden_us = (w.tiles - 1) * self.store_us * (c.pingpong | (w.ctas_per_sm > 1))
-        busiest_us = _bound(k.sm_sharpness, main_us, (main_us + hidden_us) / 2)
+        busiest_us = rounded_max(k.sm_sharpness, main_us, (main_us + hidden_us) / 2)
         busiest_us += (w.tiles - 1) * self.store_us - hidden_us
 
         self.dram_us = read_mb / k.dram_rate + w.shared_mb / k.shared_read_rate + w.written_mb / k.dram_write_rate
-        steady_us = _bound(k.card_sharpness, busiest_us, self.dram_us, self._power_us(read_mb))
+        steady_us = rounded_max(k.card_sharpness, busiest_us, self.dram_us, self._power_us(read_mb))
         self.start_us, self.reduction_us = self._start_us(), self._reduction_us()
         self.total_us = self.start_us + steady_us + self.store_us + self.reduction_us + self._helpers_us()
 
@@ -147,8 +148,3 @@ class Estimate:
         summing_us = (slices > 1) * (k.second_kernel_us + slices * w.elements * SUM_BYTES / 1e6 / k.slice_rate)
         copied_mb = sum(mb for mb, copied in zip((w.a_mb, w.b_mb), repacked(w.problem), strict=True) if copied)
         return summing_us + (k.second_kernel_us + copied_mb / k.repack_rate if copied_mb else 0)
-
-
-def _bound(sharpness: float, *limits: np.ndarray) -> np.ndarray:
-    """A rounded maximum."""
-    return sum(limit**sharpness for limit in limits) ** (1 / sharpness)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
 
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.gpu import Gpu
@@ -32,20 +31,19 @@ class Sort(StrEnum):
     WIDE = "wide"
     PLAIN = "plain"
 
-    @classmethod
-    def of(cls, problem: Problem) -> Self:
+    @staticmethod
+    def of(problem: Problem) -> "Sort":
         kind = kind_of(problem)
-        holds = (
-            kind.planes > 1,
-            kind.block_scaled,
-            promotes(kind),
-            kind.epilogue != IDENTITY,
-            (kind.a_major, kind.b_major) != (Major.K, Major.K),
-            problem.n <= NARROW_N,
-            problem.n > WIDE_N,
-            True,
-        )
-        return list(cls)[holds.index(True)]
+        holds = {
+            Sort.GATED: kind.planes > 1,
+            Sort.BLOCK_SCALED: kind.block_scaled,
+            Sort.PROMOTED: promotes(kind),
+            Sort.FUSED: kind.epilogue != IDENTITY,
+            Sort.TRANSPOSED: (kind.a_major, kind.b_major) != (Major.K, Major.K),
+            Sort.NARROW: problem.n <= NARROW_N,
+            Sort.WIDE: problem.n > WIDE_N,
+        }
+        return next(filter(holds.get, holds), Sort.PLAIN)
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:

@@ -8,12 +8,11 @@ from math import gcd
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.gpu import MAX_REGISTERS, REGISTERS_PER_SM
 from tilewright.kernels.problem import SCALE_BLOCK, Precision, Problem
 from tilewright.layouts.atoms import WARPGROUP, WGMMA_MAX_COLS, WGMMA_ROWS, MmaAtom, wgmma
 from tilewright.layouts.tiling import Tiling, tilings
 
-REGISTERS_PER_SM = 65536
-MAX_REGISTERS = 255
 PRODUCER_REGISTERS = 40
 WGMMA_REGISTERS = 26  # ptxas wants this many beside one instruction's accumulators, within the count at launch
 WORKING_REGISTERS = 32  # addresses, counters and a round of the store

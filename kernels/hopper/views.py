@@ -33,10 +33,9 @@ class View:
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """A `Divisor` of arithmetic.cuh, exact for dividends below 2^31. Its multiplier is passed as a signed int."""
+    """A `Divisor` of arithmetic.cuh, exact for dividends below 2^31."""
     shift = (value - 1).bit_length()
-    multiplier = 2**32 * (2**shift - value) // value + 1
-    return value, (multiplier + 2**31) % 2**32 - 2**31, shift
+    return value, 2**32 * (2**shift - value) // value + 1, shift
 
 
 def partition(length: int, parts: int) -> tuple[int, int]:

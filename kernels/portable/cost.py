@@ -6,10 +6,11 @@ On other cards it only ranks configs.
 
 from math import ceil, hypot
 
-from tilewright.kernels.gpu import RESERVED_SMEM_BYTES
+from tilewright.kernels.gpu import REGISTERS_PER_SM, RESERVED_SMEM_BYTES
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.geometry import Geometry, uses_fma
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.kernels.roofline import rounded_max
 from tilewright.layouts.atoms import WARP
 from tilewright.layouts.shared import BANK_ROW_BYTES
 
@@ -21,7 +22,7 @@ LATENCY_CLOCKS = 900  # of a load from memory
 BARRIER_CLOCKS = 60
 CLOCKS_PER_COPY = 2  # that a warp's copy takes of the SM's issue slots
 CLOCKS_PER_TURN = 5  # and that a warp's turn of a loop takes
-REGISTERS_PER_SM = 65536
+SHARPNESS = 4
 FMAS_PER_CLOCK = 120  # of 128 lanes, which share their issue slots and register banks with the loads
 MMA_PRODUCTS_PER_CLOCK = {1: 2730, 2: 1365, 4: 683, 8: 128}  # of one SM, by the bytes of an element
 
@@ -46,7 +47,7 @@ def predict_us(geometry: Geometry, problem: Problem) -> float:
     # CTAs that share an SM fill one another's waits.
     waves = ceil(tiles_per_sm / _ctas_per_sm(geometry))
     clocks = max(tiles_per_sm * busy + alone - busy, waves * alone)
-    return LAUNCH_US + _soft_max(clocks / CLOCKS_PER_US, _dram_bytes(problem) / DRAM_BYTES_PER_US)
+    return LAUNCH_US + rounded_max(SHARPNESS, clocks / CLOCKS_PER_US, _dram_bytes(problem) / DRAM_BYTES_PER_US)
 
 
 def _stage_clocks(geometry: Geometry) -> float:
@@ -61,7 +62,7 @@ def _stage_clocks(geometry: Geometry) -> float:
     else:  # other instructions issue while the tensor cores work; Hopper's take FP8 only from wgmma
         is_widened = problem.dtype.is_fp8 and geometry.gpu.capability == 90
         math = products / MMA_PRODUCTS_PER_CLOCK[2 if is_widened else problem.dtype.bytes] + issue / 2
-    return _soft_max(math, issue, shared, geometry.stage_bytes / L2_BYTES_PER_CLOCK)
+    return rounded_max(SHARPNESS, math, issue, shared, geometry.stage_bytes / L2_BYTES_PER_CLOCK)
 
 
 def _store_clocks(geometry: Geometry) -> float:
@@ -85,8 +86,3 @@ def _dram_bytes(problem: Problem) -> int:
     copies = {Grouping.NONE: (problem.batch,) * 3, Grouping.M: (1, problem.batch, 1), Grouping.K: (1, 1, problem.batch)}
     of_a, of_b, of_out = copies[problem.grouping]
     return (of_a * a + of_b * b) * problem.dtype.bytes + of_out * out * problem.out_dtype.bytes
-
-
-def _soft_max(*times: float) -> float:
-    """Overlap is never perfect: the lesser times count a little."""
-    return sum(time**4 for time in times) ** 0.25

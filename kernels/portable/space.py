@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import product
 
-from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.gpu import MAX_REGISTERS, Gpu
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.geometry import (
     LDMATRIX_WORDS,
@@ -20,7 +20,6 @@ from tilewright.kernels.problem import Problem
 from tilewright.layouts.atoms import MmaAtom
 from tilewright.layouts.tiling import Tiling, tilings
 
-MAX_REGISTERS = 255
 MAX_SUM_REGISTERS = 128
 MAX_WARPS = 8  # more could not each have all of a thread's registers
 MAX_COPIES = 48  # a thread's copies for one stage are unrolled

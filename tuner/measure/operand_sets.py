@@ -9,6 +9,7 @@ import torch
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, Operand, operands
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.operators.form import torch_dtype
 from tilewright.tuner.measure.methods import COLD_BYTES
 
 MOST_SETS = 256
@@ -18,10 +19,6 @@ _INT8_DEVIATION = 32.0
 _K_GROUP_STEP = 16  # torch's grouped kernel asserts that each part of K is aligned
 
 Slots = dict[str, Any]  # a (batch, rows, columns) tensor, or a number
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.torch_name)
 
 
 def span_bytes(operand: Operand) -> int:

@@ -1,7 +1,7 @@
 """The configs that a search may try, in the cost model's order."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
@@ -43,11 +43,10 @@ class Space:
         if reason := owner.why_unsupported(problem, gpu):
             raise UnsupportedError(f"The {name} family does not take it: {reason}.")
 
-        usable = replace(gpu, sm_count=min(gpu.sm_count, key.sm_limit or gpu.sm_count))
+        usable = gpu.limited_to(key.sm_limit)
 
         def allows(config: Config) -> bool:
-            suits_key = config.least_ctas <= usable.sm_count and not (key.batch_invariant and config.splits_k)
-            return suits_key and (keep is None or keep(config))
+            return key.allows(config) and (keep is None or keep(config))
 
         ranked = dict(islice((pair for pair in owner.ranked(problem, usable) if allows(pair[0])), most))
         for hint in hints:

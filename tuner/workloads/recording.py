@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
 from tilewright.operators import counting
+from tilewright.operators.form import uses_tf32
 from tilewright.tuner.workloads.aten import ATEN_PRODUCTS, aten_call
 from tilewright.tuner.workloads.calls import Tensor, add_call
 from tilewright.tuner.workloads.workload import Entry, Workload
@@ -62,7 +63,7 @@ class _Recorder(TorchDispatchMode):
             rest = [kwargs.get(each.name, each.default_value) for each in func._schema.arguments[len(args) :]]
             call = aten_call(name, [_described(each) for each in (*args, *rest)])
             with self._recording():
-                add_call(self.workload, replace(call, tf32=torch.backends.cuda.matmul.fp32_precision == "tf32"))
+                add_call(self.workload, replace(call, tf32=uses_tf32()))
         return result
 
     @contextmanager
