@@ -15,15 +15,19 @@ struct EpilogueInputs {{
   {members}
 }};
 
-DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
-                     const Real (&acc)[PLANES], Real (&out)[OUTPUTS]) {{
+template <class Visit> DEVICE void for_each_tensor(const EpilogueInputs& inputs, Visit visit) {{
+  {visits}
+}}
+
+// `read(input)` gives a tensor's element at this place.
+template <class Read>
+DEVICE void epilogue(const EpilogueInputs& inputs, Read read, const Real (&acc)[PLANES], Real (&out)[OUTPUTS]) {{
   {body}
 }}
 
-// For a sparse grid of a tile's elements. An input that lacks an axis is fetched only at that axis's start.
-DEVICE void prefetch_inputs(const EpilogueInputs& inputs, int batch, int row, int col,
-                            bool first_row, bool first_col) {{
-  {prefetches}
+DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
+                     const Real (&acc)[PLANES], Real (&out)[OUTPUTS]) {{
+  epilogue(inputs, [&](const auto& input) {{ return input.load(batch, row, col); }}, acc, out);
 }}
 """
 
@@ -39,19 +43,22 @@ def epilogue_source(problem: Problem) -> str:
     `epilogue` loads without predicates, so its coordinates must be in range. In a grouped problem `batch` is the group.
     """
     program = problem.epilogue
-    inputs = list(zip(program.input_names, program.inputs, strict=True))
-    members = [f"{_member_type(given)} {name};" for name, given in inputs]
+    tensors = program.tensors
+    numbers = [name for name in program.input_names if name not in tensors]
+    types = dict.fromkeys(numbers, "NumberInput")
+    types |= {name: _tensor_type(place, given) for place, (name, given) in enumerate(tensors.items())}
     body = [
         *(f"const Real {name} = acc[{plane}];" for plane, name in enumerate(program.accumulator_names)),
-        *(f"const Real {name} = inputs.{name}.{_read(given)};" for name, given in inputs),
+        *(f"const Real {name} = inputs.{name}.value;" for name in numbers),
+        *(f"const Real {name} = Real(widen(read(inputs.{name})));" for name in tensors),
         *(
             f"const Real {name} = op::{op}({', '.join(map(_term, terms))});"
             for name, (op, terms) in program.named_steps
         ),
         *(f"out[{index}] = {_term(result)};" for index, result in enumerate(program.results)),
     ]
-    prefetches = [_prefetch(name, given) for name, given in inputs if given.kind is not InputKind.NUMBER]
-    parts = {"members": members or ["i64 unused;"], "body": body, "prefetches": prefetches}
+    members = [f"{types[name]} {name};" for name in program.input_names] or ["i64 unused;"]
+    parts = {"members": members, "body": body, "visits": [f"visit(inputs.{name});" for name in tensors]}
     plain = program == IDENTITY
     return (
         constants(Real=real_dtype(problem), PLANES=program.accumulators, OUTPUTS=program.outputs, PLAIN=plain)
@@ -72,26 +79,9 @@ def epilogue_fields(problem: Problem, placement: Placement) -> tuple[Field, ...]
     return tuple(fields) or (Int64(0),)
 
 
-def _member_type(given: Input) -> str:
-    return "NumberInput" if given.kind is InputKind.NUMBER else f"TensorInput<{given.dtype}>"
-
-
-def _read(given: Input) -> str:
-    if given.kind is InputKind.NUMBER:
-        return "value"
-    load = "load" if given.kind is InputKind.MATRIX else "load_read_only"  # a matrix may be `out` itself
-    return f"{load}({_coordinates(given)})"
-
-
-def _prefetch(name: str, given: Input) -> str:
-    conditions = ("true" if given.kind.has_rows else "first_row", "true" if given.kind.has_cols else "first_col")
-    return f"if ({' && '.join(conditions)}) inputs.{name}.prefetch({_coordinates(given)});"
-
-
-def _coordinates(given: Input) -> str:
-    """An axis that the input lacks gets a literal 0, which lets the compiler share one load among many elements."""
-    axes = {"batch": given.batched, "row": given.kind.has_rows, "col": given.kind.has_cols}
-    return ", ".join(axis if varies else "0" for axis, varies in axes.items())
+def _tensor_type(place: int, given: Input) -> str:
+    axes = ", ".join(str(varies).lower() for varies in (given.batched, given.kind.has_rows, given.kind.has_cols))
+    return f"TensorInput<{place}, {given.dtype}, {axes}>"
 
 
 def _term(term: Term) -> str:

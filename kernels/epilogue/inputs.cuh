@@ -1,25 +1,35 @@
 // The run-time inputs of an epilogue, as members of a kernel's parameters.
 struct alignas(8) NumberInput { Real value; };
 
-// Strides in bytes and unsigned coordinates keep an address to two instructions an axis.
-template <class T> struct TensorInput {
+// `PLACE` counts the tensors among them. An axis that one lacks adds nothing to an address, which lets the compiler
+// share a load among many elements. Strides in bytes and unsigned coordinates keep any other to two instructions.
+template <int PLACE_, class T, bool BATCHED, bool ROWS, bool COLS> struct TensorInput {
+  using Element = T;
+  static constexpr int PLACE = PLACE_;
+  static constexpr bool HAS_ROWS = ROWS, HAS_COLS = COLS;
+
   const u8* data;
   u64 batch_stride_bytes, row_stride_bytes, col_stride_bytes;
 
   DEVICE const T* address(u32 batch, u32 row, u32 col) const {
-    return reinterpret_cast<const T*>(data + batch * batch_stride_bytes + row * row_stride_bytes + col * col_stride_bytes);
+    return reinterpret_cast<const T*>(data + (BATCHED ? batch * batch_stride_bytes : 0) + (ROWS ? row * row_stride_bytes : 0) +
+                                      (COLS ? col * col_stride_bytes : 0));
+  }
+
+  // Whether each row is a run of aligned 16-byte vectors.
+  DEVICE bool has_vectors() const {
+    return col_stride_bytes == sizeof(T) && (u64(data) | row_stride_bytes | (BATCHED ? batch_stride_bytes : 0)) % 16 == 0;
   }
 
   DEVICE void prefetch(u32 batch, u32 row, u32 col) const {
     asm volatile("prefetch.global.L2 [%0];" :: "l"(address(batch, row, col)));
   }
 
-  DEVICE Real load(u32 batch, u32 row, u32 col) const { return Real(widen(*address(batch, row, col))); }
-
-  // For memory that the kernel never writes, so that the load may be shared across stores.
-  DEVICE Real load_read_only(u32 batch, u32 row, u32 col) const {
+  // A matrix may be `out` itself. The kernel writes no other input, so those loads may be shared across stores.
+  DEVICE T load(u32 batch, u32 row, u32 col) const {
     const T* element = address(batch, row, col);
-    if constexpr (sizeof(T) >= 4 || same_type<T, int8>) return Real(__ldg(element));
-    else return Real(widen(T{__ldg(&element->bits)}));
+    if constexpr (ROWS && COLS) return *element;
+    else if constexpr (sizeof(T) >= 4 || same_type<T, int8>) return __ldg(element);
+    else return T{__ldg(&element->bits)};
   }
 };

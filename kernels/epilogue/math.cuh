@@ -75,15 +75,14 @@ DEVICE float cos(float x) { return ::cospif(half_turns(x)); }
 DEVICE float sigmoid(float x) { return quick_reciprocal(1.0f + quick_exp2(x * float(-LOG2_E))); }
 
 // gelu(x) = max(x, 0) - |x| Phi(-|x|). The polynomial is a weighted minimax fit of log2 Phi(-t), which leaves Phi within
-// 2e-7 for one special-function instruction. At t = 15.5 the power of two is flushed to zero.
+// 4e-7 for one special-function instruction. At t = 15.5 the power of two is flushed to zero.
 DEVICE float gelu(float x) {
   const float t = ::fminf(abs(x), 15.5f);
-  float exponent = 2.7085494e-05f;
-  exponent = ::fmaf(exponent, t, -0.00070621277f);
-  exponent = ::fmaf(exponent, t, 0.0078528905f);
-  exponent = ::fmaf(exponent, t, -0.053048022f);
-  exponent = ::fmaf(exponent, t, -0.45903617f);
-  exponent = ::fmaf(exponent, t, -1.1511222f);
+  float exponent = -0.0005096178f;
+  exponent = ::fmaf(exponent, t, 0.007328935f);
+  exponent = ::fmaf(exponent, t, -0.052413017f);
+  exponent = ::fmaf(exponent, t, -0.45938207f);
+  exponent = ::fmaf(exponent, t, -1.1510557f);
   exponent = ::fmaf(exponent, t, -1.0f);
   return ::fmaf(-t, quick_exp2(exponent), maximum(x, 0.0f));
 }

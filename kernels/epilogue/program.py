@@ -105,6 +105,12 @@ class Program:
         return [f"in{index}" for index in range(len(self.inputs))]
 
     @property
+    def tensors(self) -> dict[str, Input]:
+        """The inputs that lie on the device, by name."""
+        named = zip(self.input_names, self.inputs, strict=True)
+        return {name: given for name, given in named if given.kind is not InputKind.NUMBER}
+
+    @property
     def named_steps(self) -> list[tuple[str, Step]]:
         return [(f"t{index}", step) for index, step in enumerate(self.steps)]
 

@@ -6,7 +6,16 @@ from math import gcd
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.tilings import Registers, promotes, registers_needed, scale_cols, tiling_for
+from tilewright.kernels.hopper.division import inbox_tiles, owners
+from tilewright.kernels.hopper.routes import Routes
+from tilewright.kernels.hopper.tilings import (
+    EPILOGUE_REGISTERS,
+    Registers,
+    promotes,
+    registers_needed,
+    scale_cols,
+    tiling_for,
+)
 from tilewright.kernels.problem import Major, Problem
 from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS, wgmma
 from tilewright.layouts.cluster import Cluster, Multicast
@@ -14,7 +23,7 @@ from tilewright.layouts.shared import BANK_ROW_BYTES, CORE_LINES, SharedTile
 from tilewright.layouts.tiling import Tiling
 
 MAX_STAGES = 16
-BARRIER_BYTES = 8 * (2 * MAX_STAGES + 4)
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + 5)
 SUM_BYTES = 4
 MAX_BOX_LINES = 256
 MIN_SHARED_BOX_LINES = 64  # sharers take smaller tiles in turn rather than cut them up
@@ -126,7 +135,11 @@ class Blueprint:
 
     @property
     def inbox_bytes(self) -> int:
-        return (self.config.cluster_k - 1) * self.sums_bytes
+        return round(inbox_tiles(self.config) * self.sums_bytes) if self.config.cluster_k > 1 else 0
+
+    @property
+    def owners(self) -> int:
+        return int(owners(self.config))
 
     @property
     def staging_at(self) -> int:
@@ -140,8 +153,30 @@ class Blueprint:
 
     @property
     def ample_staging_bytes(self) -> int:
-        """Two narrow buffers for each consumer, so that one fills while the other drains."""
-        return 0 if self.config.direct_store else self._two_rounds_bytes(NARROW_ROUND)
+        """Two narrow buffers for each consumer, so that one fills while the other drains, or room for an input."""
+        if self.config.direct_store:
+            return 0
+        least_bytes = self._two_rounds_bytes(NARROW_ROUND)
+        whole_bytes = self._whole_tile_bytes(NARROW_ROUND) * (self.routes.stageable is not None)
+        leaves_stages = self.spare_bytes + self.config.stages * self.stage_bytes - whole_bytes >= 3 * self.stage_bytes
+        return max(least_bytes, whole_bytes * leaves_stages)
+
+    def _whole_tile_bytes(self, cols: int) -> int:
+        cols = min(cols, self.tiling.atom.cols)
+        return self._rounds(cols) * self._two_rounds_bytes(cols) // 2
+
+    @cached_property
+    def routes(self) -> Routes:
+        """The registers that an epilogue is granted anyway can hold its first few inputs."""
+        spare = self.registers.consumer - registers_needed(self.tiling, self.kind, self.config.swap)
+        return Routes.of(
+            self.tiling, self.kind, self.config.swap, spare + (-1 if promotes(self.kind) else 1) * EPILOGUE_REGISTERS
+        )
+
+    @cached_property
+    def staged_input(self) -> int | None:
+        has_room = not self.config.direct_store and self.spare_bytes >= self._whole_tile_bytes(NARROW_ROUND)
+        return self.routes.stageable if has_room else None
 
     def _two_rounds_bytes(self, cols: int) -> int:
         return 2 * WGMMA_ROWS * cols * self.kind.out_dtype.bytes * self.config.consumers
@@ -164,14 +199,18 @@ class Blueprint:
 
     @cached_property
     def round_cols(self) -> int:
-        is_roomy = self.spare_bytes >= self._two_rounds_bytes(WIDE_ROUND)
+        wanted_bytes = self._two_rounds_bytes if self.staged_input is None else self._whole_tile_bytes
+        is_roomy = self.spare_bytes >= wanted_bytes(WIDE_ROUND)
         return min(self.tiling.atom.cols, WIDE_ROUND if is_roomy else NARROW_ROUND)
 
     @property
     def rounds(self) -> int:
         """How many a consumer stores for each tile."""
+        return self._rounds(self.round_cols)
+
+    def _rounds(self, cols: int) -> int:
         atoms = self.tiling.values // self.tiling.atom.values // self.kind.planes
-        return atoms * -(-self.tiling.atom.cols // self.round_cols) * self.kind.epilogue.outputs
+        return atoms * -(-self.tiling.atom.cols // cols) * self.kind.epilogue.outputs
 
     @cached_property
     def store_box(self) -> tuple[int, int]:
@@ -188,6 +227,8 @@ class Blueprint:
     def buffers(self) -> int:
         if self.config.direct_store:
             return 0
+        if self.staged_input is not None:
+            return self.rounds
         return min(MAX_BUFFERS, self.rounds, self.spare_bytes // self.config.consumers // self.staging.bytes)
 
     @cached_property
@@ -201,7 +242,7 @@ class Blueprint:
 
     @property
     def _registers_needed(self) -> int:
-        return registers_needed(self.tiling, self.kind, self.config.swap)
+        return registers_needed(self.tiling, self.kind, self.config.swap) + self.routes.early_registers
 
     @property
     def _round_registers(self) -> int:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.kernels.hopper.blueprint import SUM_BYTES
-from tilewright.kernels.hopper.division import ceil_div
+from tilewright.kernels.hopper.division import ceil_div, inbox_tiles
 from tilewright.kernels.hopper.kind import repacked
+from tilewright.kernels.hopper.routes import varies_along_atom
 from tilewright.kernels.hopper.tilings import promotes
 from tilewright.kernels.hopper.work import Work
 from tilewright.kernels.roofline import rounded_max
@@ -50,6 +51,7 @@ class Constants:
     staged_value_ns: float
     direct_value_ns: float
     epilogue_step_ns: float
+    input_value_ns: float
     inbox_us: float
     inbox_kb_ns: float
     partial_tile_us: float
@@ -101,6 +103,7 @@ class Estimate:
         busiest_us = rounded_max(k.sm_sharpness, main_us, (main_us + hidden_us) / 2)
         busiest_us += (w.tiles - 1) * self.store_us - hidden_us
 
+        read_mb += w.inputs_mb
         self.dram_us = read_mb / k.dram_rate + w.shared_mb / k.shared_read_rate + w.written_mb / k.dram_write_rate
         steady_us = rounded_max(k.card_sharpness, busiest_us, self.dram_us, self._power_us(read_mb))
         self.start_us, self.reduction_us = self._start_us(), self._reduction_us()
@@ -127,6 +130,8 @@ class Estimate:
         c, p, k = self.work.c, self.work.problem, self._k
         value_ns = np.where(c.direct_store, k.direct_value_ns, k.staged_value_ns) * (1 if p.out_aligned else 3)
         value_ns = value_ns * p.out_dtype.bytes / 2 + k.epilogue_step_ns * len(p.epilogue.steps)
+        for given in p.epilogue.inputs:
+            value_ns += k.input_value_ns * np.where(c.swap, *(varies_along_atom(given, swap) for swap in (True, False)))
         return k.tile_us + c.values / p.planes * value_ns * np.where(c.pingpong, 1, np.sqrt(c.consumers)) / 1e3
 
     def _power_us(self, read_mb: np.ndarray) -> np.ndarray:
@@ -138,7 +143,7 @@ class Estimate:
     def _reduction_us(self) -> np.ndarray:
         w, k = self.work, self._k
         senders = w.c.cluster_k - 1
-        in_cluster_us = w.tiles * ((senders > 0) * k.inbox_us + senders * w.sums_kb * k.inbox_kb_ns / 1e3)
+        in_cluster_us = w.tiles * ((senders > 0) * k.inbox_us + inbox_tiles(w.c) * w.sums_kb * k.inbox_kb_ns / 1e3)
         passes = w.partial_tiles + (w.partial_tiles > 0)
         return in_cluster_us + passes * (k.partial_tile_us + w.sums_kb * k.partial_tile_kb_ns / 1e3)
 

@@ -7,6 +7,9 @@ import numpy as np
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.layouts.atoms import WARP, WARPGROUP
+
+_WARPS = WARPGROUP // WARP
 
 Counts = Any  # an int, or an array with one for each config
 
@@ -42,6 +45,17 @@ def slices_of(c: Any, problem: Problem, gpu: Gpu) -> Counts:
     """No more than give each SM two tiles, which bounds the workspace whatever M is."""
     ctas = tile_counts(c, problem)[2] * c.cluster_m * c.cluster_n
     return np.maximum(1, np.minimum(c.slices, 2 * gpu.sm_count // ctas))
+
+
+def owners(c: Any) -> Counts:
+    """The ranks of a split that share the adding and storing, warp by warp. A staged store needs all its warps."""
+    return np.where(c.direct_store, np.minimum(c.cluster_k, _WARPS * c.consumers), 1)
+
+
+def inbox_tiles(c: Any) -> Counts:
+    """What the busiest of them receives."""
+    warps = _WARPS * c.consumers
+    return (c.cluster_k - 1) * ceil_div(warps, owners(c)) / warps
 
 
 def divide(c: Any, problem: Problem, gpu: Gpu, resident_ctas: Counts) -> Division:

@@ -38,7 +38,7 @@ def gemm_kernel(it: Blueprint) -> Kernel:
         _staging_maps(None if it.config.direct_store else it.staging),
         _wgmma(it.tiling.atom, it.kind, swap, it.a.tile.row_major, it.b.tile.row_major),
         _device("arithmetic", "parameters", "pipeline", "scheduler", "producer", "mainloop", "split_k"),
-        _device("round", "staging", "store", "gemm"),
+        _device("round", "staging", "tile_inputs", "store", "gemm"),
     ]
     return Kernel("tilewright_gemm", "\n".join(parts), it.gpu.arch, it.threads, it.smem_bytes, it.cluster.size)
 
@@ -82,6 +82,7 @@ def _constants(it: Blueprint) -> str:
         CLUSTER_M=c.cluster_m,
         CLUSTER_N=c.cluster_n,
         CLUSTER_K=c.cluster_k,
+        OWNERS=it.owners,
         SWAP=bool(c.swap),
         PINGPONG=bool(c.pingpong),
         STREAM_K=c.stream_k > 0,
@@ -99,6 +100,9 @@ def _constants(it: Blueprint) -> str:
         SCALE_COLS=scale_cols(it.tiling, c.swap),
         BUFFERS=max(it.buffers, 1),
         HELD_ROUNDS=it.held_rounds,
+        EARLY_INPUTS=sum(1 << place for place in it.routes.early),
+        EARLY_PLACES=max(it.routes.early, default=0) + 1,
+        STAGED_INPUT=-1 if it.staged_input is None else it.staged_input,
         BUFFER_BYTES=it.staging.bytes,
         ROUND_M=it.staging.rows,
         ROUND_N=it.staging.cols,

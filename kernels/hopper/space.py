@@ -20,16 +20,17 @@ from tilewright.kernels.hopper.table import Table
 from tilewright.kernels.hopper.tilings import promotes, tile_shapes
 from tilewright.kernels.hopper.work import Work
 from tilewright.kernels.problem import Grouping, Problem
-from tilewright.layouts.atoms import WGMMA_ROWS
+from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS
 
 HOPELESS = 2.0  # times the least predicted time
 SMALL_TILE = 64 * 128  # up to this area, two CTAs may share an SM and stages may be deep
 FEW_VALUES = 16  # a thread stores this many directly, and twice as many either way
 MULTICASTS = ((2, 1), (1, 2))
 WIDE_MULTICASTS = ((2, 2), (4, 1), (1, 4))
-CLUSTER_SPLITS = (2, 3, 4, 8)
+CLUSTER_SPLITS = (2, 3, 4, 6, 8)
 STREAM_SHARERS = (2, 4, 8)
-SLICES = (2, 4, 8, 16, 32, 64)
+SLICES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+SLICED_MULTICASTS = ((1, 1), *MULTICASTS, *WIDE_MULTICASTS, (4, 2))  # a cluster may cover a small output whole
 OTHER_BANDS = (1024, 4096)
 BRIEF_FLOPS = 2e10  # past this, how a kernel starts hardly matters
 
@@ -46,14 +47,16 @@ def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
         if not why_illegal(configs[useful[place]], problem, gpu):
             kept.append(place)
     launches = (
-        each for place in sorted(kept) for each in _launches(configs[useful[place]], problem, work.tiles[place])
+        each
+        for place in sorted(kept)
+        for each in _launches(configs[useful[place]], problem, work.tiles[place], work.steps[place])
     )
     return list(dict.fromkeys([*launches, *shortlist(problem, gpu)]))
 
 
 @lru_cache(maxsize=16)
 def _candidates(kind: Problem, gpu: Gpu) -> tuple[list[HopperConfig], Table]:
-    configs = [config for tile in _tiles(kind) for config in _schedules(tile, kind, gpu)]
+    configs = list(dict.fromkeys(config for tile in _tiles(kind) for config in _schedules(tile, kind, gpu)))
     return configs, Table.of(configs, kind)
 
 
@@ -97,26 +100,31 @@ def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperCo
         yield _variant(plain, leave_room=True)
     if cooperative and alone_on_sm and tile.tile_m % 32 == tile.tile_n % 32 == 0:
         yield from (_variant(plain, cluster_m=m, cluster_n=n) for m, n in WIDE_MULTICASTS)
-    if cooperative and alone_on_sm:
+    if cooperative and alone_on_sm and kind.planes == 1:  # a gate promises to need no workspace
         yield from (
             _variant(base, stream_k=sharers) for base in pairs[: 1 if is_small else 3] for sharers in STREAM_SHARERS
         )
     if cooperative and tile.tile_m % 64 == tile.tile_n % 64 == 0:
-        yield from (_variant(base, slices=slices) for base in pairs for slices in SLICES)
-    for parts in CLUSTER_SPLITS if cooperative else ():
-        split = with_most_stages(_variant(tile, cluster_k=parts), kind, gpu)
+        for (m, n), slices in product(SLICED_MULTICASTS[: None if alone_on_sm else 1], SLICES):
+            yield _variant(plain, cluster_m=m, cluster_n=n, slices=slices)
+    values = tile.tile_m * tile.tile_n // (WARPGROUP * tile.consumers * kind.planes)
+    stores = {tile.direct_store, tile.direct_store or values <= 4 * FEW_VALUES}  # the ranks share a direct store
+    for parts, direct in product(CLUSTER_SPLITS if cooperative else (), sorted(stores)):
+        split = with_most_stages(_variant(tile, cluster_k=parts, direct_store=direct), kind, gpu)
         if split.stages >= 4:
             yield split
 
 
-def _launches(config: HopperConfig, problem: Problem, waves: int) -> Iterator[HopperConfig]:
+def _launches(config: HopperConfig, problem: Problem, waves: int, steps: int) -> Iterator[HopperConfig]:
     """The ways to launch one kernel that may matter for this problem."""
     yield config
     if problem.flops < BRIEF_FLOPS and problem.grouping is Grouping.NONE and not any(repacked(problem)):
         if config.ctas_per_sm == 1:
             yield _variant(config, prefetch=config.stages)
+            if config.stages < steps and problem.flops < BRIEF_FLOPS / 4:
+                yield _variant(config, prefetch=2 * config.stages)
         else:  # it may start while the kernel before it still needs all of DRAM's bandwidth
-            yield from (_variant(config, prefetch=steps, late_signal=True) for steps in (0, 2, config.stages))
+            yield from (_variant(config, prefetch=ahead, late_signal=True) for ahead in (0, 2, config.stages))
             yield _variant(config, prefetch=2)
     if waves > 1 and problem.grouping is Grouping.NONE:
         yield from (_variant(config, band=band) for band in OTHER_BANDS if problem.m > min(band, config.band))

@@ -9,6 +9,7 @@ from math import gcd
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.gpu import MAX_REGISTERS, REGISTERS_PER_SM
+from tilewright.kernels.hopper.routes import varies_along_atom
 from tilewright.kernels.problem import SCALE_BLOCK, Precision, Problem
 from tilewright.layouts.atoms import WARPGROUP, WGMMA_MAX_COLS, WGMMA_ROWS, MmaAtom, wgmma
 from tilewright.layouts.tiling import Tiling, tilings
@@ -16,7 +17,8 @@ from tilewright.layouts.tiling import Tiling, tilings
 PRODUCER_REGISTERS = 40
 WGMMA_REGISTERS = 26  # ptxas wants this many beside one instruction's accumulators, within the count at launch
 WORKING_REGISTERS = 32  # addresses, counters and a round of the store
-EPILOGUE_REGISTERS = 24
+EPILOGUE_REGISTERS = 8
+READING_REGISTERS = 24  # for an epilogue that needs an input for every few sums
 MAX_ROWS = 256
 MAX_COLS = 320
 COL_REPEATS = (1, 2)
@@ -54,7 +56,8 @@ def scale_cols(tiling: Tiling, swap: bool) -> int:
 def registers_needed(tiling: Tiling, kind: Problem, swap: bool) -> int:
     one_step = tiling.atom.values * promotes(kind)
     scales = tiling.atom.values // 2 if swap else 2 * tiling.atom.cols // scale_cols(tiling, swap)
-    epilogue = EPILOGUE_REGISTERS * (kind.epilogue != IDENTITY)
+    reads_much = any(varies_along_atom(given, swap) for given in kind.epilogue.inputs)
+    epilogue = (READING_REGISTERS if reads_much else EPILOGUE_REGISTERS) * (kind.epilogue != IDENTITY)
     return tiling.values + max(one_step + scales * kind.block_scaled, epilogue) + WORKING_REGISTERS
 
 

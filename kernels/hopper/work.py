@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import SUM_BYTES
 from tilewright.kernels.hopper.division import ceil_div, divide
@@ -57,6 +58,8 @@ class Work:
         self.written_mb = self.elements * problem.out_dtype.bytes * problem.epilogue.outputs / 1e6
         self.a_mb = matrices * problem.m * problem.k * problem.dtype.bytes / 1e6
         self.b_mb = problem.batch * problem.planes * problem.n * problem.k * problem.dtype.bytes / 1e6
+        matrix_inputs = (given for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX)
+        self.inputs_mb = self.elements * sum(given.dtype.bytes for given in matrix_inputs) / 1e6
         self.shared_mb = self.a_mb * (1 - 1 / d.tiles_n) + self.b_mb * (1 - 1 / d.tiles_m)
 
     @cached_property

@@ -36,7 +36,7 @@ def version() -> tuple[int, int]:
 def flags(kernel: Kernel) -> list[str]:
     # A hit in the driver's own cache comes with no report. NVRTC 12.8 has neither that cache nor the flag.
     uncached = ["--no-cache"] if version() >= (12, 9) else []
-    return [f"-arch={kernel.arch}", "-std=c++17", "-Xptxas=-v", *uncached]
+    return [f"-arch={kernel.arch}", "-std=c++17", "-default-device", "-Xptxas=-v", *uncached]
 
 
 def compile_kernel(kernel: Kernel) -> Cubin:

@@ -1,9 +1,14 @@
 """Every schedule of the Hopper kernel, pinned, on shapes that end inside a tile along each axis."""
 
+from functools import partial
+
 import pytest
+import torch
 from harness import Case, check
 
+import tilewright.operators as ops
 from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.operands import Strides
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.tuner.workloads.fusions import with_fusion
 
@@ -21,6 +26,9 @@ SCHEDULES = {
     "two instructions wide": LARGE | {"tile_n": 320},
     "cluster of 8": MEDIUM | {"cluster_m": 4, "cluster_n": 2},
     "split in a cluster": SMALL | {"cluster_k": 3},
+    "split wider than the warps": SMALL | {"tile_k": 64, "cluster_k": 6},
+    "split, each rank storing": LARGE | {"tile_m": 64, "direct_store": True, "cluster_k": 4},
+    "split, one rank storing": MEDIUM | {"cluster_k": 2},
     "stream-K": MEDIUM | {"stream_k": 4, "cluster_n": 2},
     "slices": LARGE | {"slices": 4},
 }
@@ -41,6 +49,12 @@ KINDS = {
     "FP8 block scales": (ragged(k=464, dtype="e4m3", block_scaled=True), FP8 | {"tile_n": 160, "cluster_m": 2}),
     "FP8 block scales, swapped": (ragged(20, k=464, dtype="e4m3", block_scaled=True), SMALL | {"cluster_k": 2}),
     "residual": (with_fusion(ragged(), "bias_residual"), LARGE),
+    "residual, swapped": (with_fusion(ragged(), "bias_residual"), LARGE | {"tile_m": 152, "swap": True}),
+    "residual, streamed": (with_fusion(ragged(), "residual"), LARGE | {"stream_k": 2}),
+    "residual, in turns": (with_fusion(ragged(), "residual"), LARGE | {"pingpong": True}),
+    "residual in registers": (with_fusion(ragged(20), "bias_residual"), SMALL | {"cluster_k": 2}),
+    "residual with no room": (with_fusion(ragged(), "residual"), LARGE | {"tile_n": 256, "stages": 4}),
+    "FP8 residual": (with_fusion(ragged(k=464, dtype="e4m3"), "residual"), FP8),
     "sliced GELU": (with_fusion(ragged(20, 72), "bias_gelu"), SMALL | {"slices": 2}),
     "gated": (with_fusion(ragged(), "gated_silu"), LARGE | {"cluster_m": 2}),
     "gated, swapped": (with_fusion(ragged(20), "gated_silu"), SMALL | {"tile_n": 128}),
@@ -65,10 +79,27 @@ def test_a_kind_of_problem_is_right(card, problem, knobs):
     check(HopperConfig(**knobs), problem, card)
 
 
+@pytest.mark.parametrize("name", ["residual, swapped", "residual, streamed", "residual, in turns"])
+@pytest.mark.parametrize("strides", [Strides(0, 328, 1), Strides(0, 331, 1), Strides(0, 1, 264)], ids=str)
+def test_a_staged_residual_may_have_any_strides_and_outlast_many_tiles(card, name, strides):
+    problem, knobs = KINDS[name]
+    Case(problem, card, strides={residual_of(problem): strides}).check(HopperConfig(**knobs), sm_limit=2)
+
+
+def test_a_split_gives_the_same_bits_whichever_rank_stores(card, device):
+    """A ragged last tile overlaps its neighbour, where other warps hold the same elements."""
+    a, b = (torch.randn(rows, 512, dtype=torch.bfloat16, device=device) for rows in (16, 64))
+    run = partial(ops.gemm, a, out_dtype=torch.float32, config=HopperConfig(**SMALL | {"cluster_k": 4}))
+    assert torch.equal(run(b.T).roll(16, 1), run(b.roll(16, 0).T))
+
+
+def residual_of(problem):
+    return next(name for name, given in problem.epilogue.tensors.items() if given.kind.has_rows)
+
+
 def test_overlapping_tiles_do_not_add_a_residual_twice(card):
     problem, knobs = KINDS["residual"]
-    residual = next(f"in{place}" for place, given in enumerate(problem.epilogue.inputs) if given.kind.has_rows)
-    Case(problem, card, in_place=residual).check(HopperConfig(**knobs))
+    Case(problem, card, in_place=residual_of(problem)).check(HopperConfig(**knobs))
 
 
 @pytest.mark.parametrize("ends", [[0, 0, 264, 264, 264], [1, 2, 3, 130, 200]])

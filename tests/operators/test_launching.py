@@ -183,11 +183,11 @@ def test_the_sm_limit_bounds_every_grid(card, device, draw, grids, clustered):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-def test_a_large_aligned_call_needs_memory_for_its_output_and_a_bounded_workspace(draw, gated):
+@pytest.mark.parametrize(("gated", "workspace_bytes"), [(False, 64 * 2**20), (True, 0)], ids=["plain", "gated"])
+def test_a_large_aligned_call_needs_memory_for_its_output_and_a_bounded_workspace(draw, gated, workspace_bytes):
     x, weight = draw(4096, 1024), draw(16384, 1024)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = ops.gated_linear(x, weight) if gated else ops.linear(x, weight)
-    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + 64 * 2**20
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + workspace_bytes
     assert torch.cuda.memory_allocated() - before <= out.nbytes + 2**21  # the allocator rounds up

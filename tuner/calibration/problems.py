@@ -18,7 +18,7 @@ SIDES = (256, 32768)  # of a weight
 MOST_WEIGHTS = 150e6  # elements
 SIDE_STEP = 128
 BRIEF_FLOPS = 3e11  # a longer call teaches no more, and takes longer to time
-PLAIN_SWEEPS = 28
+LADDERS = ((4, MOST_ROWS, 48), (200, MOST_ROWS, 40))  # of M. In the second, how tiles fill the waves decides
 
 
 def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
@@ -37,19 +37,26 @@ def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
 
 
 def calibration_problems() -> list[Problem]:
-    """Plain problems over a ladder of M, and then one for each other term of the cost model."""
+    """Plain problems over ladders of M, and then a few for each other term of the cost model."""
     drawn = random_problems(seed=0)
-    ladder = np.geomspace(4, MOST_ROWS, PLAIN_SWEEPS).round().astype(int).tolist()
+    ladder = np.concatenate([np.geomspace(*span) for span in LADDERS]).round().astype(int).tolist()
+    fused = {
+        "bias": [(24, 5376, 2304), (1900, 3328, 1536)],
+        "bias_gelu": [(3000, 2816, 896), (200, 4608, 1152)],
+        "bias_residual": [(40, 2816, 5632), (600, 1792, 2816), (5200, 2304, 3840)],
+        "gated_silu": [(700, 2688, 2560), (28, 6400, 3328), (2900, 4352, 2304)],
+    }
+    in_8_bits = [(1800, 5120, 3328), (48, 5120, 6656), (400, 3840, 2816)]
     return [
         *(next(it for other in drawn if (it := other.with_m(m)).flops < BRIEF_FLOPS) for m in ladder),
+        *(Problem.of(*deep) for deep in [(192, 384, 20480), (320, 256, 24576), (128, 640, 16384), (448, 320, 28672)]),
         replace(Problem.of(2304, 2560, 2816), a_major=Major.M, b_major=Major.N),
+        replace(Problem.of(900, 3328, 4608), b_major=Major.N),
         Problem.of(1500, 3001, 1283),
         Problem.of(384, 320, 96, batch=120),
-        with_fusion(Problem.of(3000, 2816, 896), "bias_gelu"),
-        with_fusion(Problem.of(700, 2688, 2560), "gated_silu"),
-        with_fusion(Problem.of(1800, 5120, 3328, "e4m3"), "row_scales"),
-        Problem.of(1800, 5120, 3328, "e4m3", block_scaled=True),
-        Problem.of(48, 5120, 6656, "e4m3", block_scaled=True),
+        *(with_fusion(Problem.of(*shape), name) for name, shapes in fused.items() for shape in shapes),
+        *(with_fusion(Problem.of(*shape, "e4m3"), "row_scales") for shape in in_8_bits),
+        *(Problem.of(*shape, "e4m3", block_scaled=True) for shape in in_8_bits),
     ]
 
 

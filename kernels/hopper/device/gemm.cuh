@@ -9,30 +9,29 @@ DEVICE void consume(const Params& params, int warp) {
   Writer writer(params, warp, group);
   u32 count = 0;
   for (begin_work(params, scheduler); scheduler.busy; scheduler.advance(), ++count) {
-    if constexpr (PINGPONG) {
-      if (count % 2 != consumer) {
-        ring.skip(work.end_step - work.first_step);
-        continue;
-      }
-      wait(turn_barrier(consumer), (count + 3) / 2 % 2);  // only the very first turn passes a fresh barrier
+    if (PINGPONG && count % 2 != consumer) {
+      ring.skip(work.end_step - work.first_step);
+      continue;
     }
-    if constexpr (CLUSTER_K > 1) open_inbox();
-    if constexpr (!PLAIN) warm_inputs(work, params);
+    if constexpr (CLUSTER_K > 1) open_inbox(warp);
+    TileInputs inputs = writer.fetch_inputs(work);
+    if constexpr (PINGPONG) wait(turn_barrier(consumer), (count + 3) / 2 % 2);  // only the very first turn passes a fresh barrier
 
     Accumulators acc;
     const auto after_step = [&](int step) {
       const bool is_last = step + 1 == work.end_step;
       if constexpr (HELD_ROUNDS > 0) writer.store_held(is_last ? HELD_ROUNDS : step - work.first_step);
+      if (STAGED_INPUT >= 0 && ends_with_sum(work, warp, params)) inputs.after_step(step);
     };
     const auto pass_turn = [&] {
       if (PINGPONG && lane() == 0) arrive(turn_barrier(consumer ^ 1));
     };
-    if constexpr (PROMOTES) multiply_promoting(acc, ring, work, group, pass_turn);
+    if constexpr (PROMOTES) multiply_promoting(acc, ring, work, group, after_step, pass_turn);
     else multiply(acc, ring, work, group, after_step, pass_turn);
 
-    if (CLUSTER_K > 1 && !reduce_in_cluster(acc, count % 2)) continue;
+    if (CLUSTER_K > 1 && !reduce_in_cluster(acc, warp, count % 2)) continue;
     if (STREAM_K && !reduce_in_stream(acc, work, scheduler, params)) continue;
-    writer.write(acc, work);
+    writer.write(acc, work, inputs);
   }
   writer.finish();
 }
@@ -43,7 +42,7 @@ DEVICE void prefetch_maps(const Params& params) {
   if constexpr (OUT_ALIGNED && !DIRECT_STORE) prefetch_map(params.out_maps[0]);
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), CTAS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 tilewright_gemm(const __grid_constant__ Params params) {
   constexpr int LOADING_WARP = 4 * CONSUMERS, OPENING_WARP = LOADING_WARP + 2;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
@@ -56,8 +55,9 @@ tilewright_gemm(const __grid_constant__ Params params) {
   if (warp >= OPENING_WARP) {
     if (elect_one_lane()) warp == OPENING_WARP ? init_barriers() : prefetch_maps(params);
     __syncwarp();
+    if (warp != OPENING_WARP) return watch_earlier_kernels();
     wait_for_barriers();
-    if (BLOCK_SCALED && warp == OPENING_WARP) copy_scales(params);
+    if constexpr (BLOCK_SCALED) copy_scales(params);
     return;
   }
   Scheduler scheduler(params);

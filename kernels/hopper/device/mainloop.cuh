@@ -41,7 +41,8 @@ DEVICE void multiply(Accumulators& acc, Ring& ring, const Work& work, int group,
 }
 
 // FP8 wgmma sums with too few bits, so each step's sum is added to `acc` in fp32, times its block scales if any.
-template <class Issued> DEVICE void multiply_promoting(Accumulators& acc, Ring& ring, const Work& work, int group, Issued issued) {
+template <class AfterStep, class Issued>
+DEVICE void multiply_promoting(Accumulators& acc, Ring& ring, const Work& work, int group, AfterStep after_step, Issued issued) {
   UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
   NO_UNROLL for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
     ring.wait_until_full();
@@ -67,6 +68,7 @@ template <class Issued> DEVICE void multiply_promoting(Accumulators& acc, Ring& 
         else total += sums[v];
       }
     }
+    after_step(step);
   }
   issued();
 }

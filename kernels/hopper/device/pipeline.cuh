@@ -1,5 +1,6 @@
 // A ring of stages in shared memory, filled by the producer and drained by the consumers, and the kernel's other barriers.
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N * CLUSTER_K;
+constexpr int THREADS = 128 * (CONSUMERS + 1);
 constexpr bool MULTICASTS = CLUSTER_M * CLUSTER_N > 1;
 constexpr int TILE_WARPS = 4 * (PINGPONG ? 1 : CONSUMERS);  // the warps that work on one tile
 constexpr int STAGE_BYTES = OperandA::BYTES + OperandB::BYTES;
@@ -31,15 +32,28 @@ DEVICE void init_barriers() {
   }
   if constexpr (CLUSTER_K > 1) {
     init_barrier(inbox_vacant_barrier(), TILE_WARPS);
-    init_barrier(inbox_full_barrier(), 1);
+    init_barrier(inbox_full_barrier(), ceil_div(TILE_WARPS - cluster_rank() % OWNERS, OWNERS));  // the warps that it owns
   }
   publish_barriers();
 }
 
 // Every warp calls it, each from its own branch: a value that is live across a change of registers would spill.
 DEVICE void wait_for_barriers() {
-  if constexpr (CLUSTER > 1) sync_cluster();
-  else sync_cta();
+  if constexpr (CLUSTER > 1) arrive_in_cluster(), wait_for_cluster();
+  else sync_cta<THREADS>();
+}
+
+// Only a hint, so nothing orders it.
+DEVICE volatile int& is_overlapping() { return *reinterpret_cast<volatile int*>(shared_memory + BARRIERS_AT + 8 * (2 * STAGES + 4)); }
+
+// A warp that needs no barrier calls this instead. If no earlier kernel is running, it says so before the others go on.
+DEVICE void watch_earlier_kernels() {
+  is_overlapping() = true;
+  if constexpr (CLUSTER > 1) arrive_in_cluster();
+  else arrive_in_cta<THREADS>();
+  wait_for_earlier_kernels();
+  is_overlapping() = false;
+  if constexpr (CLUSTER > 1) wait_for_cluster();
 }
 
 // A position in the ring. It carries on from tile to tile.

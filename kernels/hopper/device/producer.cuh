@@ -49,21 +49,29 @@ DEVICE void produce(const Params& params, Scheduler& scheduler) {
     NO_UNROLL for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.wait_until_empty();
 }
 
+template <int COUNT, class Address> DEVICE void copy_words(u32 target, Address source) {
+  UNROLL for (int first = 0; first < COUNT; first += 32)
+    if (first + lane() < COUNT) copy_word(target + (first + lane()) * sizeof(float), source(first + lane()));
+}
+
 // Scales may have any strides, so TMA cannot bring them.
 DEVICE void copy_scales(const Params& params) {
+  const Matrix<const float>&a = params.scale_a, &b = params.scale_b;
   Scheduler scheduler(params);
   const Work& work = scheduler.work;
   Ring ring;
   for (begin_work(params, scheduler); scheduler.busy; scheduler.advance()) {
+    const float* of_rows = &a.at(GROUPED ? 0 : work.batch, 0, work.first_step);
+    const float* of_cols = &b.at(work.batch, work.first_step, 0);
     NO_UNROLL for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+      const u32 staged = shared_address(ring.scales_at());
       ring.wait_until_empty();
-      NO_UNROLL for (int i = lane(); i < SCALES; i += 32) {
-        const int m = min(work.m + i, params.schedule.m - 1), n = min(work.n + (i - TILE_M) * SCALE_COLS, params.schedule.n - 1);
-        const float& scale = i < TILE_M ? params.scale_a.at(GROUPED ? 0 : work.batch, m, step)
-                                        : params.scale_b.at(work.batch, step, n / TILE_K);
-        copy_word(shared_address(ring.scales_at() + i * sizeof(float)), &scale);
-      }
+      copy_words<TILE_M>(staged, [&](int i) { return of_rows + u32(min(work.m + i, params.schedule.m - 1)) * a.row_stride; });
+      copy_words<SCALES - TILE_M>(staged + TILE_M * sizeof(float), [&](int i) {
+        return of_cols + u32(min(work.n + i * SCALE_COLS, params.schedule.n - 1)) / TILE_K * b.col_stride;
+      });
       arrive_after_copies(full_barrier(ring.stage));
+      of_rows += a.col_stride, of_cols += b.row_stride;
     }
   }
   wait_for_copies();
@@ -71,11 +79,12 @@ DEVICE void copy_scales(const Params& params) {
 
 // The `readers` CTAs that need one tile of an operand take its K steps in turn.
 template <class Operand> DEVICE void prefetch_tiles(const Source& source, int step, int end_step, int readers) {
-  NO_UNROLL for (; step < end_step; step += readers)
+  NO_UNROLL for (; step < end_step && is_overlapping(); step += readers)
     for_each_box<Operand>(source, step, [&](int, int, const TensorMap& map, int x, int y, int z) { tma_prefetch(map, x, y, z); });
 }
 
-// L2 is coherent, so this is safe even if the previous kernel is still writing the operands.
+// L2 is coherent, so this is safe even if the previous kernel is still writing the operands. Once that kernel has
+// ended, prefetches would only hold up the loads.
 DEVICE void warm_l2(const Params& params, const Work& work) {
   const int first = work.first_step, end = min(work.end_step, first + params.prefetch_steps);
   prefetch_tiles<OperandB>(b_source(params, work), first + ceil_div(work.m, TILE_M), end, ceil_div(params.schedule.m, TILE_M));

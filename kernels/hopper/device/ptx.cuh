@@ -17,7 +17,8 @@ DEVICE bool elect_one_lane() {
   return elected;
 }
 
-DEVICE void sync_cta() { asm volatile("bar.sync 0;" ::: "memory"); }
+template <int THREADS> DEVICE void sync_cta() { asm volatile("bar.sync 0, %0;" :: "n"(THREADS) : "memory"); }
+template <int THREADS> DEVICE void arrive_in_cta() { asm volatile("bar.arrive 0, %0;" :: "n"(THREADS) : "memory"); }
 DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" :: "r"(warpgroup + 1) : "memory"); }
 
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
@@ -26,7 +27,8 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 // ---- Clusters
 
 // It orders nothing but the barriers' initialisation, which has its own fence.
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE u32 on_rank(u32 address, int rank) {
   u32 remote;
@@ -95,6 +97,10 @@ DEVICE void copy_word(u32 target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(target), "l"(source) : "memory");
 }
 
+DEVICE void copy_vector(u32 target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(target), "l"(source) : "memory");
+}
+
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void arrive_after_copies(u32 barrier) {
@@ -135,7 +141,7 @@ template <int NEWEST> DEVICE void wait_for_stores() {
 
 DEVICE void show_writes_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- stmatrix: 8x8 matrices of 16-bit elements, one register each
+// ---- stmatrix and ldmatrix: 8x8 matrices of 16-bit elements, one register each
 
 template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, u32 a, u32 b) {
   if constexpr (TRANSPOSED)
@@ -151,6 +157,22 @@ template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, u32 a, u32 b, u32
   else
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :: "r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 row, u32& a, u32& b) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(row) : "memory");
+}
+
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 row, u32& a, u32& b, u32& c, u32& d) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(row) : "memory");
 }
 
 // ---- wgmma. The instruction itself is generated, since its operand list depends on the tile.

@@ -19,31 +19,9 @@ DEVICE Round round_of(const Work& work, int group, int index, const Params& para
           atom * ATOM_VALUES + v};
 }
 
-// Asks L2 for the epilogue's inputs, to arrive while the tile is multiplied.
-DEVICE void warm_inputs(const Work& work, const Params& params) {
-  constexpr int LINE = 32, LINES = (TILE_N + LINE - 1) / LINE;
-  NO_UNROLL for (int i = threadIdx.x % TILE_THREADS; i < TILE_M * LINES; i += TILE_THREADS) {
-    const int m = work.m + i / LINES, n = work.n + i % LINES * LINE;
-    if (m < work.m_end && n < params.schedule.n) prefetch_inputs(params.inputs, work.batch, m, n, i < LINES, i % LINES == 0);
-  }
-}
-
-// A gated tile's second plane is the second half of the accumulators.
-DEVICE void apply_epilogue(Results (&results)[OUTPUTS], const Accumulators& acc, const Round& round, int batch, const Params& params) {
-  UNROLL for (int v = 0; v < ROUND_VALUES; ++v) {
-    if (v >= round.values) continue;
-    if constexpr (PLAIN) {
-      results[0][v] = acc[round.first_value + v];
-    } else {
-      const int m = min(round.m + thread_m(warpgroup_thread()) + value_m(v), round.m_end - 1);
-      const int n = min(round.n + thread_n(warpgroup_thread()) + value_n(v), round.n_end - 1);
-      Real planes[PLANES], outputs[OUTPUTS];
-      UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + round.first_value + v];
-      epilogue(params.inputs, batch, m, n, planes, outputs);
-      UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
-    }
-  }
-}
+// Where this thread's value `v` of a round lies. One past the output's edge is never stored, so it reads the last.
+DEVICE int row_of(const Round& round, int v) { return min(round.m + thread_m(warpgroup_thread()) + value_m(v), round.m_end - 1); }
+DEVICE int col_of(const Round& round, int v) { return min(round.n + thread_n(warpgroup_thread()) + value_n(v), round.n_end - 1); }
 
 // A round's results in the output's type. 16-bit elements lie two to a register.
 struct Narrowed {

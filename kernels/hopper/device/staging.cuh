@@ -4,16 +4,53 @@ class Staging {
   DEVICE explicit Staging(int warp) : consumer(warp / 4), leads(OUT_ALIGNED && warp % 4 == 0) {}
 
   DEVICE void store(const Narrowed& results, const Round& round, const Matrix<Out>& out, const TensorMap& map) {
-    const int buffer = STAGING_AT + (consumer * BUFFERS + turn) * BUFFER_BYTES;
+    const int buffer = buffer_at(turn);
     turn = turn + 1 == BUFFERS ? 0 : turn + 1;
-    if (leads) wait_for_stores<BUFFERS - 1>();
-    sync_warpgroup(consumer);
+    if constexpr (STAGED_INPUT < 0) vacate<BUFFERS - 1>();  // else each warp overwrites only the input that it has read
     fill(buffer, results, round);
     if constexpr (OUT_ALIGNED) show_writes_to_tma();
     sync_warpgroup(consumer);
     if (!OUT_ALIGNED || (GROUPED && round.m + round.rows > round.m_end)) copy_out(buffer, round, out);
     else if (leads && elect_one_lane()) store_boxes(buffer, round, map);
     if (leads) commit_stores();
+  }
+
+  // Returns once the stores have left all buffers but the newest.
+  template <int NEWEST> DEVICE void vacate() const {
+    if (leads) wait_for_stores<NEWEST>();
+    sync_warpgroup(consumer);
+  }
+
+  // Starts to copy a round of an input matrix into the buffer through which that round's results will leave.
+  template <class Input> DEVICE void copy_in(int index, const Round& round, const Input& input, int batch) const {
+    constexpr int VECTOR = 16 / sizeof(Out), ROW_VECTORS = ROUND_N / VECTOR;
+    const int rows = min(round.rows, round.m_end - round.m), cols = min(round.cols, round.n_end - round.n);
+    const auto source = [&](int m, int n) { return reinterpret_cast<const Out*>(input.address(batch, round.m + m, round.n + n)); };
+    if (input.has_vectors()) {
+      UNROLL for (int first = 0; first < ROUND_M * ROW_VECTORS; first += 128) {
+        const int i = first + warpgroup_thread(), m = i / ROW_VECTORS, n = i % ROW_VECTORS * VECTOR;
+        if (m < rows && n < cols) copy_vector(shared_address(place(buffer_at(index), m, n)), source(m, n));
+      }
+    } else if (rows > 0 && cols > 0) {
+      _Pragma("unroll 4") for (int i = warpgroup_thread(); i < ROUND_M * ROUND_N; i += 128) {
+        const int m = i / ROUND_N, n = i % ROUND_N;
+        element(buffer_at(index), m, n) = *source(min(m, rows - 1), min(n, cols - 1));
+      }
+    }
+  }
+
+  DEVICE void wait_for_input() const {
+    wait_for_copies();
+    sync_warpgroup(consumer);
+  }
+
+  DEVICE void read_input(Narrowed& elements, int index, const Round& round) const {
+    UNROLL for (int v = 0; v < ROUND_VALUES; v += 8) {
+      const u32 row = matrix_row(buffer_at(index), v);
+      u32* pairs = elements.pairs + v / 2;
+      if (v + 8 <= round.values) load_matrices<SWAP>(row, pairs[0], pairs[1], pairs[2], pairs[3]);
+      else if (v < round.values) load_matrices<SWAP>(row, pairs[0], pairs[1]);
+    }
   }
 
   // Shared memory must outlive the stores that read it.
@@ -26,14 +63,20 @@ class Staging {
   const bool leads;  // this warp issues the warpgroup's stores
   int turn = 0;
 
+  DEVICE int buffer_at(int index) const { return STAGING_AT + (consumer * BUFFERS + index) * BUFFER_BYTES; }
   static DEVICE int place(int buffer, int m, int n) { return buffer + staging_swizzle(staging_offset(m, n)); }
   static DEVICE Out& element(int buffer, int m, int n) { return *reinterpret_cast<Out*>(shared_memory + place(buffer, m, n)); }
+
+  // The row that this thread names to stmatrix and ldmatrix, for the values from `v` on.
+  static DEVICE u32 matrix_row(int buffer, int v) {
+    return shared_address(place(buffer, copy_m(warpgroup_thread()) + value_m(v), copy_n(warpgroup_thread()) + value_n(v)));
+  }
 
   static DEVICE void fill(int buffer, const Narrowed& results, const Round& round) {
     const int thread = warpgroup_thread();
     if constexpr (Narrowed::PAIRED) {
       UNROLL for (int v = 0; v < ROUND_VALUES; v += 8) {
-        const u32 row = shared_address(place(buffer, copy_m(thread) + value_m(v), copy_n(thread) + value_n(v)));
+        const u32 row = matrix_row(buffer, v);
         const u32* pairs = results.pairs + v / 2;
         if (v + 8 <= round.values) store_matrices<SWAP>(row, pairs[0], pairs[1], pairs[2], pairs[3]);
         else if (v < round.values) store_matrices<SWAP>(row, pairs[0], pairs[1]);

@@ -19,11 +19,14 @@ class Writer {
  public:
   DEVICE Writer(const Params& params, int warp, int group) : params(params), group(group), staging(warp) {}
 
-  DEVICE void write(const Accumulators& acc, const Work& work) {
+  DEVICE TileInputs fetch_inputs(const Work& work) const { return TileInputs(params, work, group, staging); }
+
+  DEVICE void write(const Accumulators& acc, const Work& work, TileInputs& inputs) {
+    if constexpr (STAGED_INPUT >= 0) inputs.wait_for_staged();
     UNROLL for (int index = 0; index < ROUNDS; ++index) {
       const Round round = round_of(work, group, index, params);
       Results results[OUTPUTS];
-      apply_epilogue(results, acc, round, work.batch, params);
+      inputs.apply_epilogue(results, acc, index, round);
       UNROLL for (int output = 0; output < OUTPUTS; ++output) {
         Narrowed narrowed;
         narrowed.fill(results[output], round);
