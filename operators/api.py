@@ -86,17 +86,34 @@ def grouped_gemm(a: Array, b: Array, offsets: Array | None, **like_gemm: Any) ->
     a, b = as_tensor(a, "a"), as_tensor(b, "b")
     if offsets is None and not a.dim() == b.dim() == 3:
         raise ArgumentError(f"Expected offsets for operands of {a.dim()} and {b.dim()} dimensions, but got None.")
-    if offsets is None or a.dim() != 3 or b.dim() != 2:
-        return multiply_any(a, b, offsets=offsets, **like_gemm)
-    if unknown := [name for name in like_gemm if name not in ("alpha", "activation", "fast_accum", "out_dtype")]:
-        raise ArgumentError(f"Expected only alpha, activation and the types with groups of columns, but got {unknown}.")
-    return multiply_any(b.mT, a.mT, offsets=offsets, **like_gemm).mT
+    return multiply_any(a, b, offsets=offsets, **like_gemm)
 
 
 def multiply_any(a: Array, b: Array, c: Array | None = None, **arguments: Any) -> Any:
+    a, b, transposed = oriented(a, b, c, arguments)
     form, values, returns_tuple = describe(a, b, c, **arguments)
-    result = multiply(form, *values)
+    result: Any = multiply(form, *values)
+    if transposed:
+        return result.mT
     return (result,) if returns_tuple and not isinstance(result, tuple) else result
+
+
+_WITH_GROUPS_OF_COLUMNS = ("offsets", "alpha", "activation", "fast_accum", "out_dtype", "config")
+
+
+def oriented(a: Array, b: Array, c: Array | None, arguments: dict[str, Any]) -> tuple[Array, Array, bool]:
+    """The factors that kernels take, and whether their product is the transpose: columns are grouped as its rows."""
+    if arguments.get("offsets") is None:
+        return a, b, False
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    if a.dim() != 3 or b.dim() != 2:
+        return a, b, False
+    given = arguments if c is None else {"c": c, **arguments}
+    if unknown := [name for name in given if name not in _WITH_GROUPS_OF_COLUMNS]:
+        raise ArgumentError(
+            f"Expected only {', '.join(_WITH_GROUPS_OF_COLUMNS)} with groups of columns, but got {unknown}."
+        )
+    return b.mT, a.mT, True
 
 
 def describe(

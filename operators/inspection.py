@@ -81,5 +81,6 @@ def get_operators(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) 
 
 
 def _described(a: Array, b: Array, c: Array | None, like_gemm: dict[str, Any]) -> tuple[Form, Operands]:
+    a, b, _ = api.oriented(a, b, c, like_gemm)
     form, values, _ = api.describe(a, b, c, **like_gemm)
     return form, routing.normalised(named(form, routing.autocast(form, values)))[0]

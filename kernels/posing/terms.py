@@ -53,7 +53,7 @@ def compose(
     operands = {"a": a, "b": b, "b_up": b_up, "offsets": offsets}
     if offsets is not None:
         bias, scale_a, scale_b = _by_group(a, b, offsets, bias, scale_a, scale_b)
-    if (scale_a is not None or scale_b is not None) and _are_block_scales(a, b, scale_a, scale_b):
+    if (scale_a is not None or scale_b is not None) and _are_block_scales(a, b, scale_a, scale_b, offsets):
         operands.update(scale_a=scale_a, scale_b=scale_b)
         scale_a = scale_b = None
     if c is None or _is(beta, 0):  # and then c is never read
@@ -113,7 +113,7 @@ def _reshaped(value: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
     return value.reshape(*new) if fits else value
 
 
-def _are_block_scales(a: Any, b: Any, scale_a: Any, scale_b: Any) -> bool:
+def _are_block_scales(a: Any, b: Any, scale_a: Any, scale_b: Any, offsets: Any) -> bool:
     if len(a.shape) < 2 or len(b.shape) < 2:
         raise ShapeError(f"Expected matrices to scale, but got the shapes {tuple(a.shape)} and {tuple(b.shape)}.")
     m, k, n = a.shape[-2], a.shape[-1], b.shape[-1]
@@ -125,7 +125,10 @@ def _are_block_scales(a: Any, b: Any, scale_a: Any, scale_b: Any) -> bool:
     k_blocks, n_blocks = (k + SCALE_BLOCK - 1) // SCALE_BLOCK, (n + SCALE_BLOCK - 1) // SCALE_BLOCK
     if of_a == (m, k_blocks) and of_b == (k_blocks, n_blocks):
         return True
+    has_groups_of_rows = offsets is not None and len(b.shape) == 3
+    by_group = f"of shapes ({m},) and ({b.shape[0]}, {n}) (per row and group's column), " if has_groups_of_rows else ""
     raise ShapeError(
         f"Expected scale_a and scale_b of one element each (per tensor), of shapes ({m}, 1) and (1, {n}) (per row and "
-        f"column), or of shapes ({m}, {k_blocks}) and ({k_blocks}, {n_blocks}) (per block), but got {of_a} and {of_b}."
+        f"column), {by_group}or of shapes ({m}, {k_blocks}) and ({k_blocks}, {n_blocks}) (per block), "
+        f"but got {of_a} and {of_b}."
     )

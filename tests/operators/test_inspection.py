@@ -29,6 +29,13 @@ class TestOnKernels:
     def test_a_linear_layer_and_its_product_are_one_problem(self, draw, x, weight):
         assert ops.explain(draw(2, 12, 64), weight.T).problem == ops.explain(x, weight.T).problem
 
+    def test_groups_of_columns_are_explained_and_have_candidates(self, device, draw, x):
+        a, offsets = draw(2, 48, 64), torch.tensor([5, 24], dtype=torch.int32, device=device)
+        choice = ops.explain(a, x.T, offsets=offsets)
+        assert choice.config and choice == ops.explain(x, a.mT, offsets=offsets)
+        found = ops.get_operators(a, x.T, offsets=offsets)[0].run(a, x.T, offsets=offsets)
+        assert_right(found, torch.cat([a[0].double() @ x[:5].double().T, a[1].double() @ x[5:].double().T], dim=1))
+
     def test_a_stored_win_of_torchs_is_followed(self, card, x, weight):
         ops.GlobalOptions().fallback, choice = True, ops.explain(x, weight.T)
         dispatch.home().store.add(Record(dispatch.key_of(choice.problem, card.gpu), choice.config, 2.0, 1.0))
@@ -188,6 +195,8 @@ MISTAKES = {
     "a weight of 1 or 2 dimensions": (ops.ShapeError, lambda: ops.linear(A, B.T[None])),
     "dtype of offsets to be torch.int32": (TypeError, lambda: ops.grouped_gemm(A, B.expand(2, -1, -1), OFFSETS.long())),
     "one offset for each group": (ops.ShapeError, lambda: ops.grouped_gemm(A, B.expand(3, -1, -1), OFFSETS)),
+    r"\(6,\) and \(2, 5\)": (ops.ShapeError, lambda: ops.grouped_gemm(A, B.expand(2, -1, -1), OFFSETS, scale_a=A)),
+    r"columns, but got \['c'\]": (ValueError, lambda: ops.explain(A.expand(2, -1, -1), B, A, offsets=OFFSETS)),
     "offsets for operands": (ValueError, lambda: ops.grouped_gemm(A, B, None)),
 }
 
