@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from tilewright.kernels.errors import TilewrightError
+from tilewright.kernels.errors import ArgumentError, TilewrightError
 
 COMMANDS = ("tune", "bench", "sweep", "shapes", "explain", "warmup", "store", "dashboard", "layout", "doctor")
 USER_MISTAKE = 2
@@ -33,11 +33,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # a source line tells a user nothing
     app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
     try:
-        return app(words, prog_name="tilewright", standalone_mode=False) or 0
+        return app(_without_stray_urls(words), prog_name="tilewright", standalone_mode=False) or 0
     except TilewrightError as error:
         return _refuse(str(error))
     except _UsageError as error:
         return _refuse(error.format_message())
+
+
+def _without_stray_urls(words: list[str]) -> list[str]:
+    """A URL may hold a password, which any other argument would repeat in an error or in the name of a file."""
+    checked: list[str] = []
+    for word in words:
+        if word.startswith("--storage="):  # as one word, an option that lacks its value would take all of it
+            checked += word.split("=", 1)
+        elif "://" in word and checked[-1:] != ["--storage"]:
+            raise ArgumentError("Expected a database only after --storage, but got a URL elsewhere.")
+        else:
+            checked.append(word)
+    return checked
 
 
 def _refuse(message: str) -> int:

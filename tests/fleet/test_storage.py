@@ -7,7 +7,8 @@ import optuna
 import pytest
 
 from tilewright.kernels.errors import ArgumentError, StoreError
-from tilewright.tuner.fleet import open_storage
+from tilewright.tuner.cli import main
+from tilewright.tuner.fleet import open_storage, parse_gpus
 from tilewright.tuner.fleet.storage import without_password
 
 
@@ -50,6 +51,36 @@ def closed_port():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield reserved.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{url}",
+        "tune {url}",
+        *(f"tune 8x8x8 --{option} {{url}}" for option in ("gpus", "budget", "trials", "family", "dtype", "tokens")),
+        "tune 8x8x8 --gpus={url}",
+        "tune 8x8x8 --budget --storage={url}",
+        "store merge {url}",
+        "store export {url}",
+        "doctor {url}",
+    ],
+)
+def test_a_url_in_the_wrong_place_is_refused_and_not_repeated(line, capsys, closed_port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(line.format(url=f"postgresql://ann:secret@127.0.0.1:{closed_port}/x").split()) == 2
+    printed = capsys.readouterr()
+    assert "got a URL" in printed.err and "secret" not in printed.out + printed.err
+
+
+def test_a_url_may_be_joined_to_its_option(capsys, closed_port):
+    assert main(["tune", "8x8x8", "--replay", f"--storage=postgresql://ann:secret@127.0.0.1:{closed_port}/x"]) == 2
+    assert "Cannot use postgresql://127.0.0.1" in capsys.readouterr().err
+
+
+def test_a_url_given_as_gpus_in_python_loses_its_password():
+    with pytest.raises(ArgumentError, match="but got 'postgresql://db/tuning'"):
+        parse_gpus("postgresql://ann:secret@db/tuning")
 
 
 @pytest.mark.parametrize(
