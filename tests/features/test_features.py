@@ -138,6 +138,22 @@ def test_groups_along_k(check):
     check(ragged(batch=4, grouping=Grouping.K, a_major="m", b_major="n"), ends=[3, 3, 141, 272])
 
 
+@pytest.mark.parametrize(
+    "grouping",
+    [pytest.param(Grouping.M, marks=uses(Feature.GROUPS_M)), pytest.param(Grouping.K, marks=uses(Feature.GROUPS_K))],
+    ids=str,
+)
+def test_bad_offsets_touch_nothing_outside_the_tensors(family, card, level, grouping):
+    """`run` sees stray writes, and on the emulator stray reads too."""
+    problem = ragged(batch=4, grouping=grouping)
+    falling, negative, past_the_end = [130, 4, 90, 9], [-7, 12, -300, 136], [3, 137, 273, 1000]
+    huge = [[8, 2**31 - 1, 3, 2**31 - 1], [-(2**31), 2**31 - 1, -(2**31), 5]]
+    for config in compiled_sample(family, problem, card.gpu, level.pick(1, 6, 40)):
+        for ends in (falling, negative, past_the_end, *huge):
+            (out,) = Case(problem, card, ends=ends).run(config)
+            assert grouping is Grouping.M or out.isfinite().all()  # only rows in no group may stay poison
+
+
 @uses(Feature.SPLIT_K)
 def test_a_split_of_k(check):
     check(ragged(8, 72, 2056), where=lambda config: config.splits_k)

@@ -1,4 +1,4 @@
-"""`tilewright tune --replay` on several workers, over a journal and over PostgreSQL, with a worker or a host killed."""
+"""`tilewright tune --replay` alone and on several workers, over a journal and PostgreSQL, with a process killed."""
 
 import gzip
 import json
@@ -100,6 +100,21 @@ def check_studies(storage, reason):
     assert reason in next(trial for trial in attempts if trial.state is TrialState.FAIL).user_attrs["reason"]
     searches = [each for each in optuna.get_all_study_summaries(storage) if each.study_name != queue]
     assert sorted(each.best_trial.value for each in searches) == [key.problem.m for key in KEYS]
+
+
+def test_a_killed_run_on_one_gpu_loses_only_the_problem_in_hand_and_resumes(home, configs, capfd):
+    home, command = sweep_into(home, configs), [sys.executable, "-P", "-m", "tilewright.tuner", *TUNE]
+    with closing(Stall(home, KEYS[2])) as stall, subprocess.Popen(command, stdout=subprocess.DEVNULL) as victim:
+        try:
+            stall.reader_among(lambda: [victim.pid])
+        finally:
+            victim.kill()
+    assert (victim.returncode, main(TUNE)) == (-signal.SIGKILL, 0)
+    rows = json.loads(capfd.readouterr().out)  # in the order of tuning
+    in_hand = [row["problem"] for row in rows].index(str(KEYS[2].problem))
+    assert in_hand > 0
+    assert [row["status"] for row in rows] == ["kept"] * in_hand + ["tuned"] * (len(KEYS) - in_hand)
+    assert winners(home) == expected_winners(configs)
 
 
 def test_a_killed_workers_problem_is_taken_up_again(place, home, configs, capfd, password, tmp_path, level):

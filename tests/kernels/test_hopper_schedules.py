@@ -10,6 +10,8 @@ import tilewright.operators as ops
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.operands import Strides
 from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.operators import dispatch
+from tilewright.results.record import Record
 from tilewright.tuner.workloads.fusions import with_fusion
 
 SMALL = {"tile_m": 16, "tile_n": 64, "tile_k": 128, "stages": 3, "swap": True, "direct_store": True}
@@ -91,6 +93,22 @@ def test_a_split_gives_the_same_bits_whichever_rank_stores(card, device):
     a, b = (torch.randn(rows, 512, dtype=torch.bfloat16, device=device) for rows in (16, 64))
     run = partial(ops.gemm, a, out_dtype=torch.float32, config=HopperConfig(**SMALL | {"cluster_k": 4}))
     assert torch.equal(run(b.T).roll(16, 1), run(b.roll(16, 0).T))
+
+
+def test_a_row_keeps_its_bits_whichever_winner_runs_it(card, device):
+    """The output is fp32, since rounding to bf16 would hide most changes in the order of a sum."""
+    a, b = (torch.randn(rows, 512, dtype=torch.bfloat16, device=device) for rows in (264, 136))
+    knobs = {8: SMALL, 24: SMALL | {"cluster_k": 4}, 64: MEDIUM, 136: SCHEDULES["ping-pong"], 264: LARGE}
+    winners = {m: HopperConfig(**each) for m, each in knobs.items()}
+    for m, config in winners.items():
+        key = dispatch.key_of(Problem.of(m, 136, 512, out_dtype="fp32"), card.gpu)
+        dispatch.home().store.add(Record(key, config, 1.0, 2.0))
+    with ops.options(batch_invariant=True):
+        followed = [m for m in winners if ops.explain(a[-m:], b.T, out_dtype=torch.float32).config == winners[m]]
+        outs = {m: ops.gemm(a[-m:], b.T, out_dtype=torch.float32) for m in (*winners, 1, 100)}
+    assert followed == [8, 64, 136, 264]
+    assert [m for m, out in outs.items() if not torch.equal(out, outs[264][-m:])] == []
+    assert not torch.equal(ops.gemm(a[-24:], b.T, out_dtype=torch.float32), outs[24])  # the split does change them
 
 
 def residual_of(problem):

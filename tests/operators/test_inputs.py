@@ -140,6 +140,12 @@ def test_gated_linear(draw, x, stacked):
     assert_right(result, functional.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T))
 
 
+def test_gated_linear_with_gelu(draw, x):
+    gate, up = draw(48, 64), draw(48, 64)
+    exact = functional.gelu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
+    assert_right(ops.gated_linear(x, (gate, up), activation="gelu"), exact)
+
+
 class Act(enum.Enum):
     NONE = 0
     GELU = 1
@@ -201,6 +207,19 @@ def test_groups_of_rows_with_a_bias_each(draw, x, offsets):
     exact = torch.cat([x[rows].double() @ b[group].double() + bias[group] for group, rows in enumerate(PARTS)])
     with on_our_kernels(calls=1):
         assert_right(ops.grouped_gemm(x, b, offsets, bias=bias), exact)
+
+
+def test_groups_of_rows_in_fp16(draw, offsets):
+    a, b = draw(24, 64, dtype=torch.float16), draw(3, 48, 64, dtype=torch.float16).mT
+    exact = torch.cat([a[rows].double() @ b[group].double() for group, rows in enumerate(PARTS)])
+    assert_right(ops.grouped_gemm(a, b, offsets), exact, torch.float16)
+
+
+def test_groups_of_rows_in_fp8_with_scales_each(draw, offsets):
+    a, b = draw(24, 64, dtype=torch.float8_e4m3fn), draw(3, 48, 64, dtype=torch.float8_e4m3fn).mT
+    scale_a, scale_b = draw(24, dtype=torch.float32) + 2, draw(3, 48, dtype=torch.float32) + 2
+    exact = torch.cat([a.double()[rows] @ b.double()[group] * scale_b[group] for group, rows in enumerate(PARTS)])
+    assert_right(ops.grouped_gemm(a, b, offsets, scale_a=scale_a, scale_b=scale_b), exact * scale_a[:, None])
 
 
 def test_groups_of_the_sum(draw, x, offsets):

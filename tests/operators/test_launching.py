@@ -38,6 +38,17 @@ def test_a_first_call_inside_a_capture(draw, fresh_card):
 
 
 @pytest.mark.gpu
+def test_a_first_call_inside_a_capture_where_torch_is_allowed(draw, fresh_card):
+    ops.GlobalOptions().fallback = True
+    a, b = draw(17, 256), draw(256, 256).T
+    with on_our_kernels(calls=1):  # torch would need a second kernel for the activation, so ours is chosen
+        graph, out = captured(partial(ops.gemm, a, b, activation="relu"))
+    a.copy_(draw(17, 256))
+    graph.replay()
+    assert_right(out, (a.double() @ b.double()).relu())
+
+
+@pytest.mark.gpu
 def test_a_call_that_ran_eagerly_is_captured_and_later_calls_leave_the_graph_alone(draw, x, weight):
     ops.linear(x, weight)
     graph, out = captured(partial(ops.linear, x, weight))

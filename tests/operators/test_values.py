@@ -117,6 +117,24 @@ def test_a_long_sum_has_the_same_bits_every_time_and_torchs_error(device):
     assert (first - exact).norm() <= 1.1 * (a @ weight.T - exact).norm()
 
 
+@pytest.mark.gpu
+def test_fp8_sums_are_promoted_every_128_of_k_unless_fast_accum(card, device):
+    """The tensor cores cut off a sum's low bits, so with positive terms its error grows with its length."""
+    if card.gpu.capability != 90:
+        pytest.skip("The short sums are wgmma's.")
+    a, weight = (torch.rand(128, 16384, device=device).to(torch.float8_e4m3fn) for _ in range(2))
+
+    def error(k, fast_accum):
+        with ops.options(batch_invariant=True):  # a split of K would shorten the sums too
+            found = ops.gemm(a[:, :k], weight[:, :k].T, fast_accum=fast_accum, out_dtype=torch.float32)
+        exact = a[:, :k].double() @ weight[:, :k].double().T
+        return float((found - exact).norm() / exact.norm())
+
+    promoted = error(16384, fast_accum=False)
+    assert promoted < error(16384, fast_accum=True) / 10
+    assert promoted < 1.5 * error(128, fast_accum=True)
+
+
 def test_nan_and_infinity_stay_in_their_rows(x, weight):
     x[3, 5], x[7, 0], weight[:, 0] = torch.nan, torch.inf, 1
     torch.testing.assert_close(ops.linear(x, weight), (x.double() @ weight.double().T).bfloat16(), equal_nan=True)
