@@ -7,11 +7,12 @@ from tilewright.kernels.roofline import rounded_max
 
 MODEL_ERROR = 1.03  # predicted times that differ by less than this say nothing
 
-# A rounded roofline, fitted to torch.mm on the aligned shapes of the dense suite on an H100.
+# A rounded roofline, fitted to the lower quartile of torch's times in the calibration sweeps.
 _LAUNCH_US = 3.0
-_FLOPS_PER_US = 800e6
-_BYTES_PER_US = 2.8e6
-_SHARPNESS = 4
+_FLOPS_PER_US = 843e6
+_STORED_BYTES_PER_US = 6.6e6  # a tile's store holds up its multiplying
+_BYTES_PER_US = 2.94e6
+_SHARPNESS = 3.4
 
 
 def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem) -> str | None:
@@ -36,6 +37,6 @@ def _suits_cublas(problem: Problem) -> bool:
 
 
 def _expected_torch_us(problem: Problem) -> float:
-    m, n, k = problem.m, problem.n, problem.k
-    moved_bytes = problem.batch * (m * k + k * n + m * n) * problem.dtype.bytes
-    return _LAUNCH_US + rounded_max(_SHARPNESS, problem.flops / _FLOPS_PER_US, moved_bytes / _BYTES_PER_US)
+    m, n, k, batch_bytes = problem.m, problem.n, problem.k, problem.batch * problem.dtype.bytes
+    busy_us = problem.flops / _FLOPS_PER_US + batch_bytes * m * n / _STORED_BYTES_PER_US
+    return _LAUNCH_US + rounded_max(_SHARPNESS, busy_us, batch_bytes * (m * k + k * n + m * n) / _BYTES_PER_US)

@@ -44,7 +44,7 @@ class Constants:
     promotion_drain_ns: float
     promotion_value_ns: float
     swapped_scale_ns: float
-    overhang_step_ns: float
+    overhang_kb_ns: float
     sm_sharpness: float  # how little a limit matters while another is tighter
     # The end of a tile
     tile_us: float
@@ -95,7 +95,12 @@ class Estimate:
         latency_us += k.multicast_latency_us * np.log2(c.cluster_m * c.cluster_n)
         self.latency_ns = 1e3 * latency_us / (c.stages - 1)
         limits_ns = self.tensor_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns, self._serial_ns()
-        main_us = w.steps * (rounded_max(k.sm_sharpness, *limits_ns) + w.overhang_rows * k.overhang_step_ns) / 1e3
+        step_ns = rounded_max(k.sm_sharpness, *limits_ns)
+        edge_ns = rounded_max(
+            k.sm_sharpness, step_ns, (w.overhang_kb > 0) * self.ingest_ns + w.overhang_kb * k.overhang_kb_ns
+        )
+        self.edge_us = w.steps * w.overhang_share * (edge_ns - step_ns) / 1e3
+        main_us = w.steps * step_ns / 1e3 + self.edge_us
 
         # Ping-pong, or a second CTA on the SM, multiplies while a tile is stored.
         self.store_us = self._store_us()

@@ -48,7 +48,14 @@ class Work:
         self.smem_read_kb = instructions * (WGMMA_ROWS + c.atom_cols) * DEPTH_BYTES / 1e3
         a_kb, b_kb = np.minimum(c.tile_m, problem.m) * depth_bytes / 1e3, c.tile_n * depth_bytes / 1e3
         self.stage_kb, self.sums_kb = a_kb + b_kb, tile_area * SUM_BYTES / 1e3
-        self.overhang_rows = (d.tiles_m * c.cluster_m * c.tile_m - problem.m) * (streamed > 0) * (c.tile_m < problem.m)
+
+        # TMA is slow past an edge. Where the last tile cannot move back, it holds up those who take it.
+        stays = (streamed > 0) | any(given.kind is InputKind.MATRIX for given in problem.epilogue.inputs)
+        past_m = np.minimum(d.tiles_m * c.cluster_m * c.tile_m - problem.m, c.tile_m) * (c.tile_m < problem.m) * stays
+        past_n = np.minimum(d.tiles_n * c.cluster_n * c.tile_n - problem.n * problem.planes, c.tile_n)
+        past_n *= stays | problem.block_scaled | (c.tile_n > problem.n * problem.planes)
+        self.overhang_kb = np.maximum(past_m, past_n) * depth_bytes / 1e3
+        self.overhang_share = np.maximum(1 / self.tiles, 1 / np.where(past_m > past_n, d.tiles_m, d.tiles_n))
 
         # The whole card
         self.all_steps = d.tiles // d.slices * d.steps * c.cluster_m * c.cluster_n

@@ -22,7 +22,7 @@ CONTENDING = 0.15  # a config this much slower than the best has 1/e of its weig
 USUAL_ERROR = 0.03  # larger ones count linearly
 PRIOR_PULL = 0.002  # holds a constant that no sweep bears on near where it started
 UNITS = 32
-WEIGHT_DECAY = 0.08  # chosen by leaving problems out
+WEIGHT_DECAY = 0.03  # chosen by leaving problems out
 
 
 @dataclass(frozen=True, slots=True)

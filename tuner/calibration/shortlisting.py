@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.tuner.calibration.problems import random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
-MOST_KERNELS = 28
+MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs at most 32
 MOST_CONFIGS = 40  # each costs a new shape some microseconds
 LEADERS = 4  # of each problem, which may be picked
 WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
@@ -80,10 +80,8 @@ def _losses(problems: Sequence[Problem]) -> tuple[list[HopperConfig], np.ndarray
         for index, problem in enumerate(problems)
     )
     configs = list(dict.fromkeys(config for some in leaders for config in some))
-    times_us = np.array([FAMILY.predict_us(configs, problem, H100) for problem in problems]).T
-    runs = [
-        [suits(config, index) and not FAMILY.why_illegal(config, it, H100) for index, it in enumerate(problems)]
-        for config in configs
-    ]
-    times_us = np.where(runs, times_us, np.inf)
+    times_us = np.full((len(configs), len(problems)), np.inf)
+    for index, problem in enumerate(problems):
+        runs = [suits(config, index) and not FAMILY.why_illegal(config, problem, H100) for config in configs]
+        times_us[runs, index] = FAMILY.predict_us(list(compress(configs, runs)), problem, H100)
     return configs, np.log(np.minimum(times_us / times_us.min(axis=0), WORST))
