@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.kernels.hopper import cost
-from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.cost import Estimate
 from tilewright.kernels.hopper.work import L2_KEPT_MB, Work
 
@@ -45,7 +44,7 @@ def features(it: Estimate) -> np.ndarray:
     """A row for each feature and a column for each config. All are shares or switches, so that no size is new."""
     w, c, d = it.work, it.work.c, it.work.division
     step_limits_ns = it.tensor_ns, it.smem_ns, it.ingest_ns, it.issue_ns, it.latency_ns
-    times_us = [it.start_us, w.tiles * it.store_us, it.reduction_us, it.dram_us, it.edge_us]
+    times_us = [it.start_us, w.tiles * it.store_us, it.reduction_us, it.dram_us, it.gpc_us, it.edge_us]
     times_us += [w.steps * limit_ns / 1e3 for limit_ns in step_limits_ns]
     times_us += [mb / _TYPICAL_RATE for mb in (w.l2_mb / 3, w.written_mb, w.shared_mb)]
     cached_share = np.full(len(w.ctas), L2_KEPT_MB / (L2_KEPT_MB + w.a_mb + w.b_mb))
@@ -54,7 +53,8 @@ def features(it: Estimate) -> np.ndarray:
             *(time_us / it.total_us for time_us in times_us),
             *(w.busy_share, w.ctas_per_sm, w.next_kernel_fits, c.ctas_per_sm, c.late_signal),
             *(w.prefetched_steps / c.stages, w.streamed_share, w.skewed_share),
-            *np.log2([c.cluster_m, c.cluster_n, c.cluster_k, c.band / HopperConfig.band]),
+            *np.log2([c.cluster_m, c.cluster_n, c.cluster_k, w.band_rows]),
+            w.gpc_mb / w.l2_mb,
             *(c.swap, c.pingpong, c.consumers, c.direct_store, c.tile_n % 32 > 0),
             *(1 / count for count in (c.stages, w.instructions_deep, w.tiles, d.tiles_m, d.tiles_n, d.slices)),
             *(c.stages / (c.stages + w.steps), w.prefetched_steps / w.steps, c.tile_m % 16 > 0),

@@ -35,6 +35,7 @@ class Constants:
     smem_read_kb_ns: float
     smem_write_kb_ns: float
     ingest_kb_ns: float
+    narrow_kb_ns: float
     l2_latency_us: float
     dram_latency_us: float
     multicast_latency_us: float
@@ -61,6 +62,7 @@ class Constants:
     dram_rate: float
     dram_write_rate: float
     shared_read_rate: float  # what several SMs read must also cross between the halves of L2
+    gpc_rate: float
     skewed_miss_share: float
     skewed_kept_mb: float
     repack_rate: float
@@ -89,7 +91,7 @@ class Estimate:
         # One step
         self.tensor_ns = w.ctas_per_sm * w.tensor_clocks * k.tensor_clock_ns
         self.smem_ns = w.ctas_per_sm * (w.smem_read_kb * k.smem_read_kb_ns + w.stage_kb * k.smem_write_kb_ns)
-        self.ingest_ns = w.ctas_per_sm * w.stage_kb * k.ingest_kb_ns
+        self.ingest_ns = w.ctas_per_sm * (w.stage_kb * k.ingest_kb_ns + w.narrow_kb * k.narrow_kb_ns)
         self.issue_ns = k.issue_ns + w.problem.block_scaled * ceil_div(c.tile_m + 1, SCALES_A_COPY) * k.scale_copy_ns
         latency_us = k.l2_latency_us + k.dram_latency_us * np.minimum(read_mb / w.l2_mb, 1)
         latency_us += k.multicast_latency_us * np.log2(c.cluster_m * c.cluster_n)
@@ -110,7 +112,8 @@ class Estimate:
 
         read_mb += w.inputs_mb
         self.dram_us = read_mb / k.dram_rate + w.shared_mb / k.shared_read_rate + w.written_mb / k.dram_write_rate
-        steady_us = rounded_max(k.card_sharpness, busiest_us, self.dram_us, self._power_us(read_mb))
+        self.gpc_us = w.gpc_mb / k.gpc_rate
+        steady_us = rounded_max(k.card_sharpness, busiest_us, self.dram_us, self.gpc_us, self._power_us(read_mb))
         self.start_us, self.reduction_us = self._start_us(), self._reduction_us()
         self.total_us = self.start_us + steady_us + self.store_us + self.reduction_us + self._helpers_us()
 

@@ -47,6 +47,11 @@ def slices_of(c: Any, problem: Problem, gpu: Gpu) -> Counts:
     return np.maximum(1, np.minimum(c.slices, 2 * gpu.sm_count // ctas))
 
 
+def band_rows(c: Any, tiles_m: Counts) -> Counts:
+    """Clusters take the tiles of a band column by column, so this many neighbours read the same part of B."""
+    return np.minimum(np.maximum((2 * c.band // (c.tile_m * c.cluster_m) + 1) // 2, 1), tiles_m)
+
+
 def owners(c: Any) -> Counts:
     """The ranks of a split that share the adding and storing, warp by warp. A staged store needs all its warps."""
     return np.where(c.direct_store, np.minimum(c.cluster_k, _WARPS * c.consumers), 1)

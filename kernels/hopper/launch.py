@@ -8,7 +8,7 @@ from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import SUM_BYTES, Blueprint, OperandTile, blueprint_of
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.division import Division, ceil_div, divide, slices_of
+from tilewright.kernels.hopper.division import Division, band_rows, ceil_div, divide, slices_of
 from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.source import HELPER_THREADS, gemm_kernel, repack_kernel, sum_slices_kernel
 from tilewright.kernels.hopper.views import View, divisor, partition
@@ -152,14 +152,14 @@ class Planner:
 
     def _schedule(self, it: Blueprint, division: Division) -> tuple[int, ...]:
         c, d = self.config, division
-        band_rows = min(d.tiles_m, max(1, round(c.band / (c.tile_m * c.cluster_m))))
+        rows = int(band_rows(c, d.tiles_m))
         numbers = (
             *(self.problem.m, self.problem.n, *self._last_origins(it, bool(d.streaming_clusters))),
             *(d.tiles_m, d.tiles_n, d.whole_tiles, self.problem.batch),
             *divisor(d.tiles_m * d.tiles_n),
-            *divisor(band_rows * d.tiles_n),
-            *divisor(band_rows),
-            *divisor(d.tiles_m % band_rows or band_rows),
+            *divisor(rows * d.tiles_n),
+            *divisor(rows),
+            *divisor(d.tiles_m % rows or rows),
             *divisor(int(d.slices)),
             *divisor(d.steps),
             *partition(d.steps, d.slices * c.cluster_k),

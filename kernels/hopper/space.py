@@ -12,7 +12,7 @@ from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import tiling_of, with_most_stages
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.correction import predict_us
-from tilewright.kernels.hopper.division import ceil_div
+from tilewright.kernels.hopper.division import band_rows, ceil_div
 from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.rules import CREWS, DEPTHS_BYTES, depths, why_illegal
 from tilewright.kernels.hopper.shortlist import shortlist
@@ -29,9 +29,9 @@ MULTICASTS = ((2, 1), (1, 2))
 WIDE_MULTICASTS = ((2, 2), (4, 1), (1, 4))
 CLUSTER_SPLITS = (2, 3, 4, 6, 8)
 STREAM_SHARERS = (2, 4, 8)
-SLICES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+SLICES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64)
 SLICED_MULTICASTS = ((1, 1), *MULTICASTS, *WIDE_MULTICASTS, (4, 2))  # a cluster may cover a small output whole
-OTHER_BANDS = (1024, 4096)
+OTHER_BANDS = (512, 1024, 4096)
 BRIEF_FLOPS = 2e10  # past this, how a kernel starts hardly matters
 
 
@@ -49,7 +49,8 @@ def search_space(problem: Problem, gpu: Gpu) -> list[HopperConfig]:
     launches = (
         each
         for place in sorted(kept)
-        for each in _launches(configs[useful[place]], problem, work.tiles[place], work.steps[place])
+        for banded in _bands(configs[useful[place]], problem, int(work.division.tiles_m[place]))
+        for each in _starts(banded, problem, work.steps[place])
     )
     return list(dict.fromkeys([*launches, *shortlist(problem, gpu)]))
 
@@ -115,8 +116,18 @@ def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperCo
             yield split
 
 
-def _launches(config: HopperConfig, problem: Problem, waves: int, steps: int) -> Iterator[HopperConfig]:
-    """The ways to launch one kernel that may matter for this problem."""
+def _bands(config: HopperConfig, problem: Problem, tiles_m: int) -> list[HopperConfig]:
+    """One for each order of tiles. It matters even in a single wave, since it decides which SMs share their loads."""
+    if problem.grouping is not Grouping.NONE or problem.m <= min(OTHER_BANDS):
+        return [config]
+    orders: dict[int, HopperConfig] = {}
+    for banded in (config, *(_variant(config, band=band) for band in OTHER_BANDS)):
+        orders.setdefault(int(band_rows(banded, tiles_m)), banded)
+    return list(orders.values())
+
+
+def _starts(config: HopperConfig, problem: Problem, steps: int) -> Iterator[HopperConfig]:
+    """The ways to overlap the previous kernel that may matter for this problem."""
     yield config
     if problem.flops < BRIEF_FLOPS and problem.grouping is Grouping.NONE and not any(repacked(problem)):
         if config.ctas_per_sm == 1:
@@ -126,8 +137,6 @@ def _launches(config: HopperConfig, problem: Problem, waves: int, steps: int) ->
         else:  # it may start while the kernel before it still needs all of DRAM's bandwidth
             yield from (_variant(config, prefetch=ahead, late_signal=True) for ahead in (0, 2, config.stages))
             yield _variant(config, prefetch=2)
-    if waves > 1 and problem.grouping is Grouping.NONE:
-        yield from (_variant(config, band=band) for band in OTHER_BANDS if problem.m > min(band, config.band))
 
 
 def _variant(base: HopperConfig, **knobs: Any) -> HopperConfig:

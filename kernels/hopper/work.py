@@ -5,14 +5,18 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.kernels.epilogue.program import InputKind
-from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.hopper.blueprint import SUM_BYTES
-from tilewright.kernels.hopper.division import ceil_div, divide
+from tilewright.kernels.hopper.division import band_rows, ceil_div, divide
+from tilewright.kernels.hopper.kind import kind_of
 from tilewright.kernels.hopper.table import Table
-from tilewright.kernels.problem import Grouping, Problem
+from tilewright.kernels.problem import Grouping, Major, Problem
 from tilewright.layouts.atoms import DEPTH_BYTES, WGMMA_ROWS
 
-LARGE_CLUSTER_SHARE = 120 / 132  # of the SMs: a cluster lives inside one GPC, and GPCs are uneven
+# A cluster lives inside one GPC. These sizes give what an H100 holds of each; its other SMs join only pairs.
+GPCS = (18, 18, 16, 16, 16, 16, 16, 8)
+CLUSTERED_SMS = np.array([H100.sm_count] * 3 + [sum(gpc - gpc % size for gpc in GPCS) for size in range(3, 9)])
+GPC_SMS = 16  # what these ask of L2 at about the same time is sent once
 L2_KEPT_MB = 24  # each half of L2 keeps its own copy of what both read
 
 
@@ -20,7 +24,7 @@ class Work:
     def __init__(self, c: Table, problem: Problem, gpu: Gpu) -> None:
         self.c, self.problem, self.gpu = c, problem, gpu
         self.cluster = cluster = c.cluster_m * c.cluster_n * c.cluster_k
-        sms = np.where(cluster > 2, int(gpu.sm_count * LARGE_CLUSTER_SHARE) - cluster % 2, gpu.sm_count)
+        sms = CLUSTERED_SMS[cluster] * gpu.sm_count // H100.sm_count
         self.division = d = divide(c, problem, gpu, sms * c.ctas_per_sm)
         self.ctas = d.clusters * cluster
         self.ctas_per_sm = ceil_div(self.ctas, np.maximum(sms, cluster))
@@ -49,6 +53,11 @@ class Work:
         a_kb, b_kb = np.minimum(c.tile_m, problem.m) * depth_bytes / 1e3, c.tile_n * depth_bytes / 1e3
         self.stage_kb, self.sums_kb = a_kb + b_kb, tile_area * SUM_BYTES / 1e3
 
+        # A transposed operand comes in boxes no wider than divides an instruction, and narrow ones load slowly.
+        kind = kind_of(problem)
+        transposed_kb = np.where(c.swap, a_kb * (kind.a_major is not Major.K), b_kb * (kind.b_major is not Major.K))
+        self.narrow_kb = transposed_kb * (WGMMA_ROWS / np.gcd(c.atom_cols, WGMMA_ROWS) - 1)
+
         # TMA is slow past an edge. Where the last tile cannot move back, it holds up those who take it.
         stays = (streamed > 0) | any(given.kind is InputKind.MATRIX for given in problem.epilogue.inputs)
         past_m = np.minimum(d.tiles_m * c.cluster_m * c.tile_m - problem.m, c.tile_m) * (c.tile_m < problem.m) * stays
@@ -60,6 +69,9 @@ class Work:
         # The whole card
         self.all_steps = d.tiles // d.slices * d.steps * c.cluster_m * c.cluster_n
         self.l2_mb = self.all_steps * (a_kb / c.cluster_n + b_kb / c.cluster_m) / 1e3
+        self.band_rows = band_rows(c, d.tiles_m)
+        a_share, b_share = self._distinct_shares()
+        self.gpc_mb = self.all_steps * (a_share * a_kb / c.cluster_n + b_share * b_kb / c.cluster_m) / 1e3
         matrices = 1 if problem.grouping is Grouping.M else problem.batch
         self.elements = matrices * problem.m * problem.n
         self.written_mb = self.elements * problem.out_dtype.bytes * problem.epilogue.outputs / 1e6
@@ -68,6 +80,14 @@ class Work:
         matrix_inputs = (given for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX)
         self.inputs_mb = self.elements * sum(given.dtype.bytes for given in matrix_inputs) / 1e6
         self.shared_mb = self.a_mb * (1 - 1 / d.tiles_n) + self.b_mb * (1 - 1 / d.tiles_m)
+
+    def _distinct_shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the loads of A and of B that neighbouring clusters make, how many differ. A tall band shares little A."""
+        d, neighbours = self.division, GPC_SMS / self.cluster
+        rows = np.clip(neighbours / d.tiles_n, np.minimum(self.band_rows, neighbours), d.tiles_m)
+        columns = np.minimum(1 + (neighbours - 1) / self.band_rows, d.tiles_n)
+        tiles = np.minimum(neighbours, d.tiles_m * d.tiles_n)
+        return np.maximum(rows / tiles, self.streamed_share), np.maximum(columns / tiles, self.streamed_share)
 
     @cached_property
     def read_mb(self) -> np.ndarray:

@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from harness import Case, check
+from harness import CUBINS, Case, check
 
 import tilewright.operators as ops
+from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.operands import Strides
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.operators import dispatch
@@ -55,13 +57,20 @@ KINDS = {
     "residual, streamed": (with_fusion(ragged(), "residual"), LARGE | {"stream_k": 2}),
     "residual, in turns": (with_fusion(ragged(), "residual"), LARGE | {"pingpong": True}),
     "residual in registers": (with_fusion(ragged(20), "bias_residual"), SMALL | {"cluster_k": 2}),
-    "residual with no room": (with_fusion(ragged(), "residual"), LARGE | {"tile_n": 256, "stages": 4}),
+    "residual with no room": (with_fusion(ragged(), "residual"), LARGE | {"tile_n": 192, "stages": 5}),
     "FP8 residual": (with_fusion(ragged(k=464, dtype="e4m3"), "residual"), FP8),
     "sliced GELU": (with_fusion(ragged(20, 72), "bias_gelu"), SMALL | {"slices": 2}),
     "gated": (with_fusion(ragged(), "gated_silu"), LARGE | {"cluster_m": 2}),
     "gated, swapped": (with_fusion(ragged(20), "gated_silu"), SMALL | {"tile_n": 128}),
     "grouped": (ragged(batch=5, grouping=Grouping.M), LARGE | {"cluster_n": 2}),
 }
+
+
+def test_every_pinned_kernel_builds():
+    """The emulator would run one that spills, which a card refuses."""
+    cases = [*((ragged(), knobs) for knobs in SCHEDULES.values()), *KINDS.values()]
+    kernels = (FAMILY.kernels(HopperConfig(**knobs), problem, H100) for problem, knobs in cases)
+    assert CUBINS.build(kernel for some in kernels for kernel in some) == {}
 
 
 @pytest.mark.parametrize("knobs", SCHEDULES.values(), ids=SCHEDULES)

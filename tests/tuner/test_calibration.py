@@ -13,7 +13,7 @@ from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.results.record import Key
 from tilewright.results.searches import Sweep
 from tilewright.tuner.calibration import fitting, shortlisting
-from tilewright.tuner.calibration.problems import calibration_problems
+from tilewright.tuner.calibration.problems import calibration_problems, rehearsal_problems
 from tilewright.tuner.workloads import read_workloads
 
 PROBLEMS = [Problem.of(8, 9216, 5120), Problem.of(300, 2560, 1152), Problem.of(5000, 3328, 2816)]
@@ -21,7 +21,8 @@ PROBLEMS = [Problem.of(8, 9216, 5120), Problem.of(300, 2560, 1152), Problem.of(5
 
 def test_no_problem_of_a_suite_is_fitted_on():
     suites = read_workloads("dense", "untuned", "batched", "fused", "scaled", "grouped").problems
-    assert not {(it.n, it.k) for it in calibration_problems()} & {(it.n, it.k) for it in suites}
+    fitted_on = [*calibration_problems(), *rehearsal_problems()]
+    assert not {(it.n, it.k) for it in fitted_on} & {(it.n, it.k) for it in suites}
 
 
 def test_a_fit_finds_the_rate_of_a_card_with_slower_memory():

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 
@@ -57,6 +57,19 @@ def calibration_problems() -> list[Problem]:
         *(with_fusion(Problem.of(*shape), name) for name, shapes in fused.items() for shape in shapes),
         *(with_fusion(Problem.of(*shape, "e4m3"), "row_scales") for shape in in_8_bits),
         *(Problem.of(*shape, "e4m3", block_scaled=True) for shape in in_8_bits),
+    ]
+
+
+def rehearsal_problems() -> list[Problem]:
+    """Like the calls that arrive untuned. Most have enough rows for the choice of a tile to matter."""
+    drawn = (it for it in random_problems(seed=2, round_every=3) if it.flops < BRIEF_FLOPS and it.m > 1)
+    tall = (it for it in drawn if it.m > 100)
+    return [
+        *islice(drawn, 40),
+        *islice(tall, 100),
+        *(replace(it, b_major=Major.N) for it in islice(tall, 12)),
+        *(replace(it.with_m(it.m + -it.m % 8), a_major=Major.M, b_major=Major.N) for it in islice(tall, 8)),
+        *(with_fusion(it, name) for name in ("bias", "gated_silu") for it in islice(tall, 5)),
     ]
 
 

@@ -3,24 +3,38 @@
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.problem import Problem
 from tilewright.results.home import SHIPPED
 from tilewright.results.record import Key
-from tilewright.tuner.calibration.problems import calibration_problems
+from tilewright.tuner.calibration.problems import calibration_problems, rehearsal_problems
 from tilewright.tuner.measure.methods import HEAT
 from tilewright.tuner.search.sweeps import SweepTask
 
 FOLDER = SHIPPED.data / "calibration"
 THINNING = 4  # neighbours in the model's order are mostly one kernel, launched in different ways
+FAVOURITES = 14  # of the shortlist, and as many again of the whole space
 
 
 def sweep_tasks(gpu: Gpu) -> Iterator[SweepTask]:
     for problem in calibration_problems():
         sampled = partial(_is_sampled, problem)
         yield SweepTask(Key(gpu.name, problem), best=75, at_random=25, leaders=3, race=HEAT, keep=sampled)
+    for problem in rehearsal_problems():
+        favourites = _favourites(problem, gpu)
+        yield SweepTask(Key(gpu.name, problem), leaders=3, race=HEAT, keep=favourites.__contains__)
+
+
+def _favourites(problem: Problem, gpu: Gpu) -> set[Config]:
+    """What dispatch might pick. The model's optimism costs most there, and a thin sample seldom holds it."""
+    shortlist = FAMILY.shortlist(problem, gpu)
+    places = FAMILY.predict_us(shortlist, problem, gpu).argsort()[:FAVOURITES]
+    others = (config for config, _ in FAMILY.ranked(problem, gpu) if _is_sampled(problem, config))
+    return {*(shortlist[place] for place in places), *islice(others, FAVOURITES)}
 
 
 def _is_sampled(problem: Problem, config: Config) -> bool:

@@ -18,7 +18,7 @@ from tilewright.tuner.calibration.problems import random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
 MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs at most 32
-MOST_CONFIGS = 40  # each costs a new shape some microseconds
+MOST_CONFIGS = 60  # each costs a new shape some microseconds
 LEADERS = 4  # of each problem, which may be picked
 WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
 WORST = 3.0  # times the best, for a config that is illegal too
