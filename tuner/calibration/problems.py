@@ -80,4 +80,5 @@ def _rounded(size: int, bits: int) -> int:
 
 @cache
 def _suites_weights() -> set[tuple[int, int]]:
-    return {(problem.n, problem.k) for problem in read_workloads("dense", "untuned").problems}
+    suites = read_workloads("dense", "untuned", "batched", "fused", "scaled", "grouped")
+    return {(problem.n, problem.k) for problem in suites.problems}
