@@ -125,8 +125,11 @@ def _are_block_scales(a: Any, b: Any, scale_a: Any, scale_b: Any, offsets: Any) 
     k_blocks, n_blocks = (k + SCALE_BLOCK - 1) // SCALE_BLOCK, (n + SCALE_BLOCK - 1) // SCALE_BLOCK
     if of_a == (m, k_blocks) and of_b == (k_blocks, n_blocks):
         return True
-    has_groups_of_rows = offsets is not None and len(b.shape) == 3
-    by_group = f"of shapes ({m},) and ({b.shape[0]}, {n}) (per row and group's column), " if has_groups_of_rows else ""
+    by_group = ""
+    if offsets is not None and len(offsets.shape) == 1:
+        groups = offsets.shape[0]
+        shapes = f"({m},) and ({groups}, {n})" if len(b.shape) == 3 else f"({groups * m},) and ({groups * n},)"
+        by_group = f"of shapes {shapes} (for each group), "
     raise ShapeError(
         f"Expected scale_a and scale_b of one element each (per tensor), of shapes ({m}, 1) and (1, {n}) (per row and "
         f"column), {by_group}or of shapes ({m}, {k_blocks}) and ({k_blocks}, {n_blocks}) (per block), "

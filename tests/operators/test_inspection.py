@@ -196,6 +196,7 @@ MISTAKES = {
     "dtype of offsets to be torch.int32": (TypeError, lambda: ops.grouped_gemm(A, B.expand(2, -1, -1), OFFSETS.long())),
     "one offset for each group": (ops.ShapeError, lambda: ops.grouped_gemm(A, B.expand(3, -1, -1), OFFSETS)),
     r"\(6,\) and \(2, 5\)": (ops.ShapeError, lambda: ops.grouped_gemm(A, B.expand(2, -1, -1), OFFSETS, scale_a=A)),
+    r"\(12,\) and \(10,\)": (ops.ShapeError, lambda: ops.grouped_gemm(A, B, OFFSETS, scale_a=A)),
     r"columns, but got \['c'\]": (ValueError, lambda: ops.explain(A.expand(2, -1, -1), B, A, offsets=OFFSETS)),
     "offsets for operands": (ValueError, lambda: ops.grouped_gemm(A, B, None)),
 }
