@@ -40,6 +40,10 @@ def why_unbuildable(config: HopperConfig, kind: Problem, gpu: Gpu) -> str | None
     return _first_broken(_schedule_rules(config, kind)) or _first_broken(_fit_rules(Blueprint(config, kind, gpu)))
 
 
+def has_enough_steps(config: HopperConfig, k: int) -> bool:
+    return config.cluster_k * config.slices <= -(-k // config.tile_k)
+
+
 Rules = Iterator[tuple[bool, str]]  # what must hold, and what is wrong if it does not; each may rely on those before
 
 
@@ -64,7 +68,7 @@ def _support(p: Problem, gpu: Gpu) -> Rules:
 def _launch_rules(c: HopperConfig, p: Problem) -> Rules:
     yield min(c.tile_k, c.cluster_k, c.slices, c.band) > 0 <= min(c.stream_k, c.prefetch), "a count is out of range"
     yield max(c.stream_k, c.prefetch) <= 1024, "a count is out of range"
-    yield c.cluster_k * c.slices <= -(-p.k // c.tile_k), "K has fewer steps than parts"
+    yield has_enough_steps(c, p.k), "K has fewer steps than parts"
     yield c.slices == 1 or not c.stream_k, "K is either streamed or sliced"
     yield c.slices == 1 or (p.planes == 1 and p.grouping is Grouping.NONE), "gates and groups cannot be sliced"
 

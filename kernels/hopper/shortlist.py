@@ -11,9 +11,9 @@ from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import tiling_of, with_most_stages
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.kind import kind_of
-from tilewright.kernels.hopper.rules import depths, why_illegal, why_unbuildable
+from tilewright.kernels.hopper.rules import depths, has_enough_steps, why_illegal
 from tilewright.kernels.hopper.tilings import promotes
-from tilewright.kernels.problem import Major, Problem
+from tilewright.kernels.problem import MAX_EXTENT, Major, Problem
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
 NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a list for each width
@@ -47,7 +47,8 @@ class Sort(StrEnum):
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    return _legal_for_weight(replace(kind_of(problem), n=problem.n, k=problem.k), gpu)
+    configs = _legal_for_long_k(Sort.of(problem), kind_of(problem), gpu)
+    return tuple(config for config in configs if has_enough_steps(config, problem.k))
 
 
 def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
@@ -57,18 +58,12 @@ def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
     return unusual | {"depth_bytes": config.tile_k * kind.dtype.bytes}
 
 
-@lru_cache(maxsize=256)
-def _legal_for_weight(weight: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    configs = _buildable(Sort.of(weight), kind_of(weight), gpu)
-    return tuple(config for config in configs if not why_illegal(config, weight, gpu))
-
-
 @lru_cache(maxsize=64)
-def _buildable(sort: Sort, kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    configs = []
+def _legal_for_long_k(sort: Sort, kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
+    configs, longest = [], replace(kind, k=MAX_EXTENT)
     for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[sort]:
         tile_k = min(depths(kind)[-1], knobs.pop("depth_bytes") // kind.dtype.bytes)
         sketch = HopperConfig(**knobs, tile_k=tile_k, stages=0)
         if tiling_of(sketch, kind):
             configs.append(with_most_stages(sketch, kind, gpu))
-    return tuple(dict.fromkeys(config for config in configs if not why_unbuildable(config.compiled(), kind, gpu)))
+    return tuple(dict.fromkeys(config for config in configs if not why_illegal(config, longest, gpu)))

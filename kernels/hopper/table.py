@@ -1,7 +1,8 @@
 """Many configs as columns, so that the cost model and the space treat them all at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from operator import attrgetter
 from typing import Self
 
@@ -27,12 +28,22 @@ class Table:
 
     @classmethod
     def of(cls, configs: Sequence[HopperConfig], kind: Problem) -> Self:
-        knobs, rows = attrgetter(*_KNOBS), []
-        for config in configs:
-            tiling = tiling_of(config, kind)
-            assert tiling, f"`{config}` is illegal"
-            rows.append((*knobs(config), tiling.atom.cols, tiling.values))
+        rows = list(map(_row_maker(kind), configs))
         return cls(np.array(rows, dtype=np.int64).reshape(-1, len(_COLUMNS)).T.copy())
 
     def rows(self, which: np.ndarray) -> Self:
         return type(self)(self._columns[:, which])
+
+
+@lru_cache(maxsize=64)
+def _row_maker(kind: Problem) -> Callable[[HopperConfig], tuple[int, ...]]:
+    """Dispatch asks about the same few configs for every new shape."""
+    knobs = attrgetter(*_KNOBS)
+
+    @lru_cache(maxsize=512)
+    def row(config: HopperConfig) -> tuple[int, ...]:
+        tiling = tiling_of(config, kind)
+        assert tiling, f"`{config}` is illegal"
+        return *knobs(config), tiling.atom.cols, tiling.values
+
+    return row
