@@ -42,6 +42,7 @@ compare("linear", ops.linear, functional.linear, xs, weights)
 compare("linear with a bias", ops.linear, functional.linear, xs, weights, biases)
 
 rows = torch.empty(8192, 4096, dtype=torch.bfloat16, device="cuda")
-new_shapes = [[(rows[:m], rows[:4096].T)] for m in range(3, 8192, 83)]
-print(f"the choice for a new shape: {statistics.median(round_us(ops.explain, call) for call in new_shapes):.0f} us")
+for name, weight_rows in {"M": lambda m: 4096, "weight": lambda m: 8 * (m // 9 + 32)}.items():
+    calls = [(rows[:m], rows[: weight_rows(m)].T) for m in range(3, 8192, 83)]
+    print(f"the choice for a new {name}: {statistics.median(round_us(ops.explain, [call]) for call in calls):.0f} us")
 print(torch.cuda.get_device_name(), ops.stats())

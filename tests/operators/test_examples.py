@@ -58,7 +58,7 @@ def test_dispatch(run):
 
 def test_host_time(run):
     printed = run("host_time.py", smaller={"400, 25": "2, 1", "256": "64", "8192, 83": "8192, 4000"})
-    assert (printed.count("ratio"), printed.count("a new shape")) == (3, 1)
+    assert (printed.count("ratio"), printed.count("for a new")) == (3, 2)
 
 
 def test_llama(run):
