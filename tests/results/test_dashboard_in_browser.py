@@ -145,7 +145,8 @@ def test_each_search_shows_how_it_converged_and_what_mattered(page):
 
 
 def test_two_runs_are_compared(page):
-    assert page.inner_text("#verdict") == "1 regression and 0 improvements, on 3 shared problems"
+    verdict = "1 regression and 0 improvements, on 3 shared problems; that run was timed in another way"
+    assert page.inner_text("#verdict") == verdict
     assert cells(page, "changes") == [["512×4096×4096 bf16", GROUP, "slower", "50.00", "100.0", "+100%", "3.0%"]]
 
 

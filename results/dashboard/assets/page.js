@@ -91,11 +91,12 @@ function showProblems(run) {
 function showComparison(run, baseline) {
   const changed = [...baseline.groups, ...baseline.problems].filter((change) => change.verdict !== "same");
   const regressions = changed.filter((change) => change.regression).length;
-  const otherCard = DATA.runs[baseline.run].gpu;
+  const other = DATA.runs[baseline.run];
   $("verdict").replaceChildren(
     span(regressions ? "loss" : "win", regressions ? counted(regressions, "regression") : "No regressions"),
     ` and ${counted(changed.length - regressions, "improvement")}, on ${counted(baseline.problems.length, "shared problem")}`,
-    otherCard === run.gpu ? "" : `; that run was on another card, ${otherCard}`,
+    other.gpu === run.gpu ? "" : `; that run was on another card, ${other.gpu}`,
+    other.method === run.method ? "" : "; that run was timed in another way",
   );
   drawChanges(baseline.problems);
   $("changes-card").hidden = !changed.length;
