@@ -1,6 +1,7 @@
 """A checked call on plain tensors, prepared once: what is left for each call is to allocate and to launch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -71,13 +72,14 @@ def without_kernel(reason: str, form: Form, options: Options) -> Choice:
 def load(form: Form, placed: Posed, index: int, options: Options) -> tuple[Choice, Executable | None]:
     """The first choice whose kernels load, and no executable if that is torch."""
     device, problem, reason = devices.open_device(index), placed.problem, ""
+    # A pinned config must keep running, even if it spills under a later release or compiler.
+    cubins = replace(dispatch.cubins(options), lenient=form.config is not None)
     for choice in dispatch.choices(problem, device.gpu, options, form.config):
         if choice.config is None:
             return choice, None
         try:
-            cubins, limit = dispatch.cubins(options), options.sm_limit
             return choice, bind(
-                choice.config, problem, placed.placement, device, cubins, pdl=options.pdl, sm_limit=limit
+                choice.config, problem, placed.placement, device, cubins, pdl=options.pdl, sm_limit=options.sm_limit
             )
         except NotCompiledError as error:
             if form.config is not None or not options.may_fall_back:

@@ -16,6 +16,7 @@ from tilewright.kernels.hopper.tilings import promotes
 from tilewright.kernels.problem import MAX_EXTENT, Major, Problem
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
+ALIGNED_ONLY = "aligned_only"  # marks an entry whose predicated stores would spill
 NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a list for each width
 
 
@@ -62,6 +63,8 @@ def entry_of(config: HopperConfig, kind: Problem) -> dict[str, int]:
 def _legal_for_long_k(sort: Sort, kind: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
     configs, longest = [], replace(kind, k=MAX_EXTENT)
     for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[sort]:
+        if knobs.pop(ALIGNED_ONLY, False) and not kind.out_aligned:
+            continue
         tile_k = min(depths(kind)[-1], knobs.pop("depth_bytes") // kind.dtype.bytes)
         sketch = HopperConfig(**knobs, tile_k=tile_k, stages=0)
         if tiling_of(sketch, kind):

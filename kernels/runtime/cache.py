@@ -21,11 +21,12 @@ compiled: set[Path] = set()  # the kernels that this process has had to compile
 class CubinCache:
     folder: Path
     frozen: bool = False  # never compile
+    lenient: bool = False  # give out flawed cubins too, which are right but slow
 
     def get(self, kernel: Kernel) -> Cubin:
         """The kernel's cubin, compiled here if need be. One that spills or was serialised raises."""
         cubin = self._read(kernel) or self._compile(kernel)
-        if cubin.flaw:
+        if cubin.flaw and not self.lenient:
             raise CompileError(f"{kernel.name} was rejected because {cubin.flaw}.")
         return cubin
 

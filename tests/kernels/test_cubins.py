@@ -124,6 +124,7 @@ def test_a_slow_kernel_is_rejected_and_remembered(cubins, compiles, kernel, reas
     for _ in range(2):
         with pytest.raises(CompileError, match=f"one was rejected because {reason}"):
             cubins.get(kernel)
+    assert replace(cubins, lenient=True).get(kernel).image
     assert compiles == [kernel]
 
 

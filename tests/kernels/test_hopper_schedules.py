@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from calling import assert_right
 from harness import CUBINS, Case, check
 
 import tilewright.operators as ops
@@ -67,7 +68,7 @@ KINDS = {
 
 
 def test_every_pinned_kernel_builds():
-    """The emulator would run one that spills, which a card refuses."""
+    """The emulator would run one that spills, which the tests on a card refuse."""
     cases = [*((ragged(), knobs) for knobs in SCHEDULES.values()), *KINDS.values()]
     kernels = (FAMILY.kernels(HopperConfig(**knobs), problem, H100) for problem, knobs in cases)
     assert CUBINS.build(kernel for some in kernels for kernel in some) == {}
@@ -118,6 +119,16 @@ def test_a_row_keeps_its_bits_whichever_winner_runs_it(card, device):
     assert followed == [8, 64, 136, 264]
     assert [m for m, out in outs.items() if not torch.equal(out, outs[264][-m:])] == []
     assert not torch.equal(ops.gemm(a[-24:], b.T, out_dtype=torch.float32), outs[24])  # the split does change them
+
+
+def test_a_pinned_config_runs_although_it_spills(card, device):
+    a, b, c = (
+        torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in [(264, 456), (328, 456), (264, 328)]
+    )
+    config = HopperConfig(**LARGE | {"tile_n": 256, "stages": 4})
+    kernels = FAMILY.kernels(config, ops.explain(a, b.T, c, config=config).problem, card.gpu)
+    assert "spills" in CUBINS.build(kernels)[kernels[0]]
+    assert_right(ops.gemm(a, b.T, c, config=config), a.double() @ b.double().T + c.double())
 
 
 def residual_of(problem):

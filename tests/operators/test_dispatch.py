@@ -174,3 +174,9 @@ def test_no_choice_has_a_cluster_larger_than_the_sm_limit(limit):
 def test_the_first_choice_for_a_large_product_with_a_residual_does_not_spill(shipped, b_major):
     problem = with_fusion(Problem.of(4096, 4096, 4096, b_major=b_major), "residual")
     assert CUBINS.build(family("hopper").kernels(chosen(problem)[1], problem, H100)) == {}
+
+
+@pytest.mark.parametrize("shape", [(720, 3583, 3584), (2200, 2559, 1024), (2048, 32001, 4096)], ids=str)
+def test_the_first_choice_for_an_unaligned_output_does_not_spill(shipped, shape):
+    problem = Problem.of(*shape)
+    assert CUBINS.build(family("hopper").kernels(chosen(problem)[1], problem, H100)) == {}

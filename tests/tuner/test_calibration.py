@@ -8,6 +8,7 @@ import pytest
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper import cost
 from tilewright.kernels.hopper.family import FAMILY
+from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.results.record import Key
@@ -42,6 +43,14 @@ def test_a_correction_learns_what_the_estimate_lacks_and_carries_it_to_another_p
     unseen = slow_when_swapped(Problem.of(900, 5120, 1536))
     estimate = cost.Estimate(unseen.work, cost.fitted())
     assert estimate.total_us * network.factors(estimate) == pytest.approx(unseen.times_us, rel=0.02)
+
+
+def test_a_pick_that_spills_only_with_an_unaligned_output_is_marked(monkeypatch, tmp_path):
+    picks = FAMILY.shortlist(PROBLEMS[2], H100)[:2]
+    spilling = FAMILY.kernels(picks[0], Problem.of(5000, 3329, 2816), H100)
+    monkeypatch.setattr(CubinCache, "build", lambda self, kernels: set(kernels) & set(spilling))
+    entries = shortlisting.entries(picks, PROBLEMS, CubinCache(tmp_path))
+    assert [ALIGNED_ONLY in entry for entry in entries] == [True, False]
 
 
 def test_a_shortlist_passes_over_a_kernel_that_spills(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import typer
 
 from tilewright.kernels.hopper import correction, cost
-from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, Sort, entry_of
+from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, Sort
 from tilewright.operators import dispatch
 from tilewright.results.searches import Sweep
 from tilewright.tuner.calibration import fitting, recording, shortlisting
@@ -41,9 +41,9 @@ def fit() -> None:
 
 def _shortlist_lines(sort: Sort) -> str:
     """One config a line, for the sake of diffs."""
-    problems = shortlisting.problems_of(sort, PROBLEMS)
-    picks = shortlisting.pick(problems, dispatch.cubins())
-    return ",\n".join(f" {json.dumps(entry_of(config, problems[0]))}" for config in picks)
+    problems, cubins = shortlisting.problems_of(sort, PROBLEMS), dispatch.cubins()
+    entries = shortlisting.entries(shortlisting.pick(problems, cubins), problems, cubins)
+    return ",\n".join(f" {json.dumps(entry)}" for entry in entries)
 
 
 if __name__ == "__main__":

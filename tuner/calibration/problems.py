@@ -22,7 +22,7 @@ LADDERS = ((4, MOST_ROWS, 48), (200, MOST_ROWS, 40))  # of M. In the second, how
 
 
 def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
-    """Layers in bf16, log-uniform in each size. None has the weight of a problem on which speed is stated."""
+    """Layers in bf16, log-uniform in each size. None has a weight of the suites that speed is judged on."""
     rng = random.Random(seed)
 
     def log_uniform(least: int, most: int, step: int = 1) -> int:

@@ -11,7 +11,7 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.hopper.kind import kind_of
-from tilewright.kernels.hopper.shortlist import Sort
+from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, Sort, entry_of
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.tuner.calibration.problems import random_problems
@@ -54,19 +54,36 @@ def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
     configs, losses = _losses(problems)
     picks: list[HopperConfig] = []
     kernels: set[HopperConfig] = set()
-    one_of_each_kind = {kind_of(it): it for it in sorted(problems, key=lambda it: it.k)}.values()
+    kinds = _one_of_each_kind(problems)
     is_open, least = np.ones(len(configs), bool), np.full(len(problems), np.log(WORST))
     while len(picks) < MOST_CONFIGS and (gains := np.maximum(least - losses, 0).sum(axis=1) * is_open).any():
         place = int(gains.argmax())
         config, is_open[place] = configs[place], False
         kernel = replace(config.compiled(), slices=min(config.slices, 2))  # slices are written without the epilogue
         has_room = kernel in kernels or len(kernels) < MOST_KERNELS
-        takers = [it for it in one_of_each_kind if not FAMILY.why_illegal(config, it, H100)]
-        if has_room and not cubins.build(each for it in takers for each in FAMILY.kernels(config, it, H100)):
+        if has_room and _builds(config, kinds, cubins):
             picks.append(config)
             kernels.add(kernel)
             least = np.minimum(least, losses[place])
     return picks
+
+
+def entries(picks: Sequence[HopperConfig], problems: Sequence[Problem], cubins: CubinCache) -> list[dict[str, int]]:
+    """As the file holds them."""
+    unaligned = [replace(it, n=it.n + 1, out_aligned=False) for it in _one_of_each_kind(problems)]
+    return [
+        entry_of(config, problems[0]) | ({} if _builds(config, unaligned, cubins) else {ALIGNED_ONLY: True})
+        for config in picks
+    ]
+
+
+def _one_of_each_kind(problems: Sequence[Problem]) -> list[Problem]:
+    return list({kind_of(it): it for it in sorted(problems, key=lambda it: it.k)}.values())
+
+
+def _builds(config: HopperConfig, problems: Sequence[Problem], cubins: CubinCache) -> bool:
+    takers = (it for it in problems if not FAMILY.why_illegal(config, it, H100))
+    return not cubins.build(kernel for it in takers for kernel in FAMILY.kernels(config, it, H100))
 
 
 def _losses(problems: Sequence[Problem]) -> tuple[list[HopperConfig], np.ndarray]:
