@@ -64,7 +64,7 @@ class Work:
         past_n = np.minimum(d.tiles_n * c.cluster_n * c.tile_n - problem.n * problem.planes, c.tile_n)
         past_n *= stays | problem.block_scaled | (c.tile_n > problem.n * problem.planes)
         self.overhang_kb = np.maximum(past_m, past_n) * depth_bytes / 1e3
-        self.overhang_share = np.maximum(1 / self.tiles, 1 / np.where(past_m > past_n, d.tiles_m, d.tiles_n))
+        self.overhang_share = 1 / np.minimum(self.tiles, np.where(past_m > past_n, d.tiles_m, d.tiles_n))
 
         # The whole card
         self.all_steps = d.tiles // d.slices * d.steps * c.cluster_m * c.cluster_n
