@@ -12,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(128, 4) faulty(const __grid_constan
   const bool leads = threadIdx.x == 0;
 
   if (leads && !makes(BARRIER_NEVER_SET_UP)) init_barrier(full, 1);
-  sync_cluster();
+  arrive_in_cluster();
+  wait_for_cluster();
   if (!makes(NO_WAIT_FOR_EARLIER_KERNELS)) wait_for_earlier_kernels();
   if (makes(REGISTERS_OVER_BUDGET)) grow_registers<232>();
 
