@@ -40,9 +40,4 @@ xs, weights, biases = tensors(16, 256), tensors(256, 256), tensors(256)
 compare("gemm", ops.gemm, torch.mm, xs, [weight.T for weight in weights])
 compare("linear", ops.linear, functional.linear, xs, weights)
 compare("linear with a bias", ops.linear, functional.linear, xs, weights, biases)
-
-rows = torch.empty(8192, 4096, dtype=torch.bfloat16, device="cuda")
-for name, weight_rows in {"M": lambda m: 4096, "weight": lambda m: 8 * (m // 9 + 32)}.items():
-    calls = [(rows[:m], rows[: weight_rows(m)].T) for m in range(3, 8192, 83)]
-    print(f"the choice for a new {name}: {statistics.median(round_us(ops.explain, [call]) for call in calls):.0f} us")
 print(torch.cuda.get_device_name(), ops.stats())

@@ -57,8 +57,8 @@ def test_dispatch(run):
 
 
 def test_host_time(run):
-    printed = run("host_time.py", smaller={"400, 25": "2, 1", "256": "64", "8192, 83": "8192, 4000"})
-    assert (printed.count("ratio"), printed.count("for a new")) == (3, 2)
+    printed = run("host_time.py", smaller={"400, 25": "2, 1", "256": "64"})
+    assert printed.count("ratio") == 3
 
 
 def test_llama(run):
