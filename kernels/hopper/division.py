@@ -49,7 +49,8 @@ def slices_of(c: Any, problem: Problem, gpu: Gpu) -> Counts:
 
 def band_rows(c: Any, tiles_m: Counts) -> Counts:
     """Clusters take the tiles of a band column by column, so this many neighbours read the same part of B."""
-    return np.minimum(np.maximum((2 * c.band // (c.tile_m * c.cluster_m) + 1) // 2, 1), tiles_m)
+    nearest = (2 * c.band // (c.tile_m * c.cluster_m) + 1) // 2
+    return np.minimum(np.maximum(nearest, 1), tiles_m)
 
 
 def owners(c: Any) -> Counts:

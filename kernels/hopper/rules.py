@@ -7,6 +7,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.blueprint import MAX_STAGES, Blueprint
 from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.division import ceil_div
 from tilewright.kernels.hopper.kind import kind_of, repacked
 from tilewright.kernels.hopper.tilings import MAX_COLS, MAX_ROWS, promotes
 from tilewright.kernels.problem import ALIGNMENT_BYTES, SCALE_BLOCK, Grouping, Precision, Problem
@@ -41,7 +42,7 @@ def why_unbuildable(config: HopperConfig, kind: Problem, gpu: Gpu) -> str | None
 
 
 def has_enough_steps(config: HopperConfig, k: int) -> bool:
-    return config.cluster_k * config.slices <= -(-k // config.tile_k)
+    return config.cluster_k * config.slices <= ceil_div(k, config.tile_k)
 
 
 Rules = Iterator[tuple[bool, str]]  # what must hold, and what is wrong if it does not; each may rely on those before

@@ -8,7 +8,7 @@ from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.hopper.blueprint import SUM_BYTES
 from tilewright.kernels.hopper.division import band_rows, ceil_div, divide
-from tilewright.kernels.hopper.kind import kind_of
+from tilewright.kernels.hopper.kind import loaded_majors
 from tilewright.kernels.hopper.table import Table
 from tilewright.kernels.problem import Grouping, Major, Problem
 from tilewright.layouts.atoms import DEPTH_BYTES, WGMMA_ROWS
@@ -54,12 +54,13 @@ class Work:
         self.stage_kb, self.sums_kb = a_kb + b_kb, tile_area * SUM_BYTES / 1e3
 
         # A transposed operand comes in boxes no wider than divides an instruction, and narrow ones load slowly.
-        kind = kind_of(problem)
-        transposed_kb = np.where(c.swap, a_kb * (kind.a_major is not Major.K), b_kb * (kind.b_major is not Major.K))
+        a_major, b_major = loaded_majors(problem)
+        transposed_kb = np.where(c.swap, a_kb * (a_major is not Major.K), b_kb * (b_major is not Major.K))
         self.narrow_kb = transposed_kb * (WGMMA_ROWS / np.gcd(c.atom_cols, WGMMA_ROWS) - 1)
 
         # TMA is slow past an edge. Where the last tile cannot move back, it holds up those who take it.
-        stays = (streamed > 0) | any(given.kind is InputKind.MATRIX for given in problem.epilogue.inputs)
+        matrix_inputs = [given for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX]
+        stays = (streamed > 0) | bool(matrix_inputs)
         past_m = np.minimum(d.tiles_m * c.cluster_m * c.tile_m - problem.m, c.tile_m) * (c.tile_m < problem.m) * stays
         past_n = np.minimum(d.tiles_n * c.cluster_n * c.tile_n - problem.n * problem.planes, c.tile_n)
         past_n *= stays | problem.block_scaled | (c.tile_n > problem.n * problem.planes)
@@ -77,7 +78,6 @@ class Work:
         self.written_mb = self.elements * problem.out_dtype.bytes * problem.epilogue.outputs / 1e6
         self.a_mb = matrices * problem.m * problem.k * problem.dtype.bytes / 1e6
         self.b_mb = problem.batch * problem.planes * problem.n * problem.k * problem.dtype.bytes / 1e6
-        matrix_inputs = (given for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX)
         self.inputs_mb = self.elements * sum(given.dtype.bytes for given in matrix_inputs) / 1e6
         self.shared_mb = self.a_mb * (1 - 1 / d.tiles_n) + self.b_mb * (1 - 1 / d.tiles_m)
 

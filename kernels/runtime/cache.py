@@ -24,7 +24,7 @@ class CubinCache:
     lenient: bool = False  # give out flawed cubins too, which are right but slow
 
     def get(self, kernel: Kernel) -> Cubin:
-        """The kernel's cubin, compiled here if need be. One that spills or was serialised raises."""
+        """The kernel's cubin, compiled here if need be. One that spills or was serialised raises, unless `lenient`."""
         cubin = self._read(kernel) or self._compile(kernel)
         if cubin.flaw and not self.lenient:
             raise CompileError(f"{kernel.name} was rejected because {cubin.flaw}.")
