@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 
 class DType(StrEnum):
@@ -17,8 +18,17 @@ class DType(StrEnum):
     INT32 = "int32"
 
     @cached_property
-    def bytes(self) -> int:
+    def bits(self) -> int:
         return _FACTS[self][0]
+
+    @cached_property
+    def bytes(self) -> int:
+        """Of one element, for a type that memory can address. Use `size_bytes` for a run of elements."""
+        return self.bits // 8
+
+    def size_bytes(self, elements: Any) -> Any:
+        """Of a packed run of elements. It takes a count, or an array of counts."""
+        return -(-elements * self.bits // 8)
 
     @cached_property
     def torch_name(self) -> str:
@@ -40,12 +50,12 @@ class DType(StrEnum):
 
 
 _FACTS = {
-    DType.BF16: (2, "bfloat16"),
-    DType.FP16: (2, "float16"),
-    DType.FP32: (4, "float32"),
-    DType.FP64: (8, "float64"),
-    DType.E4M3: (1, "float8_e4m3fn"),
-    DType.E5M2: (1, "float8_e5m2"),
-    DType.INT8: (1, "int8"),
-    DType.INT32: (4, "int32"),
+    DType.BF16: (16, "bfloat16"),
+    DType.FP16: (16, "float16"),
+    DType.FP32: (32, "float32"),
+    DType.FP64: (64, "float64"),
+    DType.E4M3: (8, "float8_e4m3fn"),
+    DType.E5M2: (8, "float8_e5m2"),
+    DType.INT8: (8, "int8"),
+    DType.INT32: (32, "int32"),
 }

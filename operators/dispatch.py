@@ -106,8 +106,7 @@ class _Search:
 
     def _measured(self, record: Record, origin: Origin) -> Choice:
         rival_us = "" if record.torch_us is None else f", and torch took {record.torch_us:.1f} us"
-        stale = " It is stale: the kernels have changed since." if record.stale else ""
-        reason = f"Our best config took {record.time_us:.1f} us{rival_us}.{stale}"
+        reason = f"Our best config took {record.time_us:.1f} us{rival_us}."
         config = None if record.torch_won and self._torch_may_win else record.config
         return Choice(config, origin, reason, self._problem)
 

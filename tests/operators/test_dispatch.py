@@ -91,12 +91,11 @@ def test_records_of_another_card_or_of_a_replay_are_ignored(tuned, ranked):
     assert chosen()[0] == "model"
 
 
-def test_a_stale_record_serves_while_its_config_is_legal(tuned, ranked):
+def test_a_record_of_other_kernels_serves_while_its_config_is_legal(tuned, ranked):
     tuned.add(record(replace(ranked[0], stages=99), fingerprint="old"))
     assert chosen()[0] == "model"
     tuned.add(record(ranked[0], fingerprint="old"))
     assert chosen() == ("tuned", ranked[0])
-    assert "stale" in dispatch.choose(PROBLEM, H100).reason
 
 
 def test_batch_invariance_passes_over_splits_of_k_and_other_families(tuned, ranked):
