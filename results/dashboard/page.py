@@ -57,7 +57,7 @@ def _run(run: Run) -> View:
         "gpu": run.gpu.name,
         "measured_at": run.measured_at,
         "method": run.method,
-        "versions": run.versions | {f"{name} kernels": text for name, text in run.fingerprints.items()},
+        "versions": run.versions,
         "overall": asdict(run.overall()),
         "groups": [asdict(summary) for summary in run.by_group()],
         "others": [{"name": name, "ratio": mean_ratio(_over(row, name) for row in rows)} for name in others],

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import MAX_EXTENT
-from tilewright.results.inventory import IN_USE, Status, known_cards, survey
+from tilewright.results.inventory import IN_USE, known_cards, survey
 from tilewright.results.record import Key, Record
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.store import Store
@@ -16,24 +16,24 @@ _M_BANDS = {16: "M up to 16", 128: "M 17 to 128", 1024: "M 129 to 1024", MAX_EXT
 
 def as_runs(store: Store) -> list[Run]:
     """One for each card, of the records that dispatch uses."""
-    by_card: dict[str, list[tuple[Record, Status]]] = defaultdict(list)
+    by_card: dict[str, list[Record]] = defaultdict(list)
     for record, status in survey(store):
         if status in IN_USE:
-            by_card[record.key.gpu].append((record, status))
+            by_card[record.key.gpu].append(record)
     return [_run(card, found) for card, found in by_card.items()]
 
 
-def _run(card: str, found: list[tuple[Record, Status]]) -> Run:
-    latest = sorted(found, key=lambda pair: pair[0].measured_at)[-MAX_RECORDS:]
-    newest = latest[-1][0]
-    rows = sorted((_measurement(*pair) for pair in latest), key=lambda row: row.problem.m)
+def _run(card: str, found: list[Record]) -> Run:
+    latest = sorted(found, key=lambda record: record.measured_at)[-MAX_RECORDS:]
+    newest = latest[-1]
+    rows = sorted(map(_measurement, latest), key=lambda row: row.problem.m)
     label = LABEL if len(latest) == len(found) else f"the latest {len(latest)} of {len(found)} {LABEL}"
     gpu = known_cards().get(card) or Gpu(card, 0, 0, 0)  # the page asks a card only for its name
     method = "Our best config against torch, in the race that ended each search. Dispatch runs torch where it won."
     return Run(label, gpu, tuple(rows), method, newest.versions, measured_at=newest.measured_at)
 
 
-def _measurement(record: Record, status: Status) -> Measurement:
+def _measurement(record: Record) -> Measurement:
     return Measurement(
         record.key.problem,
         _group(record.key),
@@ -41,8 +41,13 @@ def _measurement(record: Record, status: Status) -> Measurement:
         torch_us=record.torch_us,
         noise=record.noise,
         config=record.config,
-        origin="stale" if status is Status.STALE else "",
+        origin=_origin(record),
     )
+
+
+def _origin(record: Record) -> str:
+    versions = (f"{name} {version}" for name, version in record.versions.items())
+    return ", ".join([f"tuned on {record.measured_at[:10]}", *versions])
 
 
 def _group(key: Key) -> str:

@@ -74,13 +74,13 @@ def test_the_shipped_runs_stand_in_until_the_user_has_one(dashboard, shipped, ho
 
 def test_tuning_alone_fills_the_page_with_the_records_in_use(dashboard, store, record):
     store.add(record(2048, 40.0, 20.0), record(16, 10.0, 80.0), record(16, 11.0), record(64, stages=99))
-    store.add(record(key=replace(record().key, sm_limit=100), fingerprint="older kernels", torch_us=None))
+    store.add(record(key=replace(record().key, sm_limit=100), versions={"torch": "2.10"}, torch_us=None))
     (shown,) = dashboard()[0]["runs"]
     rows = [(row["m"], row["group"], row["over_torch"], row["origin"]) for row in shown["rows"]]
     assert sorted(rows) == [
-        (16, "M up to 16", 8.0, ""),
-        (16, "sm_limit=100", None, "stale"),
-        (2048, "M over 1024", 0.5, ""),
+        (16, "M up to 16", 8.0, "tuned on 2026-01-01"),
+        (16, "sm_limit=100", None, "tuned on 2026-01-01, torch 2.10"),
+        (2048, "M over 1024", 0.5, "tuned on 2026-01-01"),
     ]
     assert (shown["label"], shown["overall"]["over_torch"]) == ("tuned records", pytest.approx(2.0))
 
