@@ -3,7 +3,6 @@
 import gzip
 import json
 import math
-import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,8 +11,8 @@ from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
-from uuid import uuid4
 
+from tilewright.kernels import atomic_write
 from tilewright.kernels.errors import ArgumentError, StoreError
 
 T = TypeVar("T")
@@ -122,22 +121,10 @@ def is_file(path: Path) -> bool:
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Writes by rename, so that a reader or a crash sees the old file or the new one."""
-    replaces = is_file(path)
-    target = path.resolve()  # a link keeps pointing at the file
-    draft = target.with_name(f".{uuid4().hex}.draft")
+    """The file is whole and on disk afterwards, or it is as it was and this raises `StoreError`."""
+    is_file(path)  # it refuses a device
     with reporting("write", path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if replaces:
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        atomic_write.publish(path, content, fsync=True)
 
 
 class Document:
