@@ -17,7 +17,11 @@ DEVICE void consume(const Params& params, int warp) {
     TileInputs inputs = writer.fetch_inputs(work);
     if constexpr (PINGPONG) wait(turn_barrier(consumer), (count + 3) / 2 % 2);  // only the very first turn passes a fresh barrier
 
+#if __CUDACC_VER_MAJOR__ == 12  // its ptxas serialises wgmmas whose accumulators start undefined, even if they overwrite them
+    Accumulators acc = {};
+#else
     Accumulators acc;
+#endif
     const auto after_step = [&](int step) {
       const bool is_last = step + 1 == work.end_step;
       if constexpr (HELD_ROUNDS > 0) writer.store_held(is_last ? HELD_ROUNDS : step - work.first_step);
