@@ -1,7 +1,7 @@
 """An analytic model of a portable kernel's time.
 
-Its rates are an H100's, from the datasheet and from the schedules that ptxas emits; none is fitted to measurements.
-On other cards it only ranks configs.
+Its rates for one SM are an H100's, from the datasheet and from the schedules that ptxas emits; none is fitted to
+measurements. On other cards it only ranks configs.
 """
 
 from math import ceil, hypot
@@ -16,7 +16,7 @@ from tilewright.layouts.shared import BANK_ROW_BYTES
 
 CLOCKS_PER_US = 1700
 LAUNCH_US = 2.5
-DRAM_BYTES_PER_US = 2.8e6
+DRAM_SHARE = 2.8 / 3.35  # of the card's peak bandwidth
 L2_BYTES_PER_CLOCK = 40  # to one SM
 LATENCY_CLOCKS = 900  # of a load from memory
 BARRIER_CLOCKS = 60
@@ -47,7 +47,8 @@ def predict_us(geometry: Geometry, problem: Problem) -> float:
     # CTAs that share an SM fill one another's waits.
     waves = ceil(tiles_per_sm / _ctas_per_sm(geometry))
     clocks = max(tiles_per_sm * busy + alone - busy, waves * alone)
-    return LAUNCH_US + rounded_max(SHARPNESS, clocks / CLOCKS_PER_US, _dram_bytes(problem) / DRAM_BYTES_PER_US)
+    dram_us = _dram_bytes(problem) / (DRAM_SHARE * geometry.gpu.rates.bytes_per_us)
+    return LAUNCH_US + rounded_max(SHARPNESS, clocks / CLOCKS_PER_US, dram_us)
 
 
 def _stage_clocks(geometry: Geometry) -> float:
