@@ -60,8 +60,13 @@ class Family(ABC, Generic[C]):
         """Everything that `plan` may launch, the GEMM itself first."""
 
     @abstractmethod
-    def plan(self, config: C, problem: Problem, gpu: Gpu, placement: Placement, resident: Residency) -> Plan:
-        """The launches of one call. No grid exceeds `resident(kernel)`."""
+    def plan(
+        self, config: C, problem: Problem, gpu: Gpu, placement: Placement, resident: Residency, zero_tail: bool = False
+    ) -> Plan:
+        """The launches of one call. No grid exceeds `resident(kernel)`.
+
+        With `zero_tail`, a problem with groups of rows writes zeros to its outputs' rows past the last group.
+        """
 
     def ranked(self, problem: Problem, gpu: Gpu) -> list[tuple[C, float]]:
         """The search space with its predicted microseconds, best first."""

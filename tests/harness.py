@@ -7,11 +7,12 @@ the bit: a dropped or repeated term cannot hide in a tolerance. Padding and guar
 import math
 import random
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from emulator import EmulatedDevice
-from emulator.build import BUILD_FOLDER
+from emulator.build import BUILD_FOLDER, kernel_library
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.on_torch import evaluate
@@ -97,6 +98,17 @@ def _execute(card, executable, values, allocations):
     else:
         executable(torch.cuda.current_stream().cuda_stream, *values)
         torch.cuda.synchronize()
+
+
+def mutate(emulator, monkeypatch, sound, broken):
+    """Until the test ends, the emulator runs every kernel with this piece of its source replaced."""
+
+    def library(kernel, capability):
+        assert sound in kernel.source
+        return kernel_library(replace(kernel, source=kernel.source.replace(sound, broken)), capability)
+
+    monkeypatch.setattr("emulator.device.kernel_library", library)
+    monkeypatch.setattr(emulator, "_libraries", {})
 
 
 def check(config, problem, card, **options):

@@ -14,7 +14,7 @@ def read_sources(beside: str, *names: str) -> str:
 
 
 def prelude() -> str:
-    return read_sources(__file__, "base", "numeric", "matrix")
+    return read_sources(__file__, "base", "numeric", "matrix", "groups")
 
 
 def constants(**values: int | bool | DType) -> str:

@@ -44,8 +44,16 @@ class Hopper(Family[HopperConfig]):
     def kernels(self, config: HopperConfig, problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:
         return launch.kernels(config, problem, gpu)
 
-    def plan(self, config: HopperConfig, problem: Problem, gpu: Gpu, placement: Placement, resident: Residency) -> Plan:
-        return launch.Planner(config, problem, gpu, placement, resident).plan()
+    def plan(
+        self,
+        config: HopperConfig,
+        problem: Problem,
+        gpu: Gpu,
+        placement: Placement,
+        resident: Residency,
+        zero_tail: bool = False,
+    ) -> Plan:
+        return launch.Planner(config, problem, gpu, placement, resident, zero_tail).plan()
 
 
 FAMILY = Hopper()

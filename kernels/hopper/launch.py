@@ -46,6 +46,7 @@ class Planner:
     gpu: Gpu
     placement: Placement
     resident: Residency
+    zero_tail: bool
     workspace_bytes: int = 0
     copies: list[tuple[View, View]] = field(default_factory=list)
 
@@ -145,7 +146,7 @@ class Planner:
             fields.append(self._allocate(grid * cta_bytes) if division.streaming_clusters else NULL)
         fields += int(a.matrices > 1), *(int(b.matrices > 1) for b in bs), stage_bytes
         fields += 0 if self.copies else c.prefetch, int(c.late_signal)
-        return Launch(kernel, grid, (*fields, *self._schedule(it, division)))
+        return Launch(kernel, grid, (*fields, *self._schedule(it, division), int(self.zero_tail)))
 
     def _load_map(self, view: View, operand: OperandTile, lines: int) -> Field:
         return view.tensor_map(self.problem.dtype, (lines, operand.tile.width), operand.tile.span_bytes, as_tf32=True)

@@ -118,11 +118,12 @@ def _schedules(tile: HopperConfig, kind: Problem, gpu: Gpu) -> Iterator[HopperCo
 
 def _bands(config: HopperConfig, problem: Problem, tiles_m: int) -> list[HopperConfig]:
     """One for each order of tiles. It matters even in a single wave, since it decides which SMs share their loads."""
-    if problem.grouping is not Grouping.NONE or problem.m <= min(OTHER_BANDS):
+    groups = problem.batch if problem.grouping is Grouping.M else 1  # a band ends where its group does
+    if problem.m <= groups * min(OTHER_BANDS):
         return [config]
     orders: dict[int, HopperConfig] = {}
     for banded in (config, *(_variant(config, band=band) for band in OTHER_BANDS)):
-        orders.setdefault(int(band_rows(banded, tiles_m)), banded)
+        orders.setdefault(int(band_rows(banded, ceil_div(tiles_m, groups))), banded)
     return list(orders.values())
 
 

@@ -93,6 +93,11 @@ class Work:
     def read_mb(self) -> np.ndarray:
         """From DRAM: B once for each band of rows, and a band of A once for each wave, unless L2 keeps them."""
         c, p = self.c, self.problem
+        if p.grouping is Grouping.M:
+            # Over many groups CTAs drift apart along K, so each column of tiles reads what L2 has lost of its band.
+            bands = np.maximum(p.batch, p.m / np.maximum(c.band, c.tile_m * c.cluster_m))
+            a_passes = 1 + (self.division.tiles_n - 1) * np.maximum(0, 1 - L2_KEPT_MB * bands / self.a_mb)
+            return self.a_mb * a_passes + self.b_mb * (bands / p.batch if self.b_mb / p.batch > L2_KEPT_MB else 1)
         if p.batch > 1:
             return np.full(len(self.ctas), self.a_mb + self.b_mb)
         bands = np.maximum(1, p.m / np.maximum(c.band, c.tile_m * c.cluster_m))

@@ -60,11 +60,17 @@ class Portable(Family[PortableConfig]):
         return (_kernel(geometry, _has_ragged_lines(geometry, problem)),)
 
     def plan(
-        self, config: PortableConfig, problem: Problem, gpu: Gpu, placement: Placement, resident: Residency
+        self,
+        config: PortableConfig,
+        problem: Problem,
+        gpu: Gpu,
+        placement: Placement,
+        resident: Residency,
+        zero_tail: bool = False,
     ) -> Plan:
         (kernel,) = self.kernels(config, problem, gpu)
         grid = min(cost.tile_count(config, problem), resident(kernel))
-        return Plan((Launch(kernel, grid, _parameters(problem, placement)),))
+        return Plan((Launch(kernel, grid, (*_parameters(problem, placement), int(zero_tail))),))
 
 
 def _has_ragged_lines(geometry: Geometry, problem: Problem) -> bool:

@@ -3,7 +3,15 @@ struct Parameters {
   Operands operands;
   Results results;
   Sizes sizes;
+  int zero_tail;  // the rows past the last group are to be zeroed
 };
+
+DEVICE void zero_tail(const Results& results, const Sizes& sizes) {
+  constexpr int WARPS = THREADS / 32;
+  const int warp = blockIdx.x * WARPS + threadIdx.x / 32;
+  UNROLL for (int output = 0; output < OUTPUTS; ++output)
+    zero_rows_past_groups<OUT_ALIGNED>(results.out[output], sizes.m, sizes.n, sizes.offsets, sizes.batch, warp, gridDim.x * WARPS);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) portable_gemm(const __grid_constant__ Parameters parameters) {
   wait_for_earlier_kernels();
@@ -14,4 +22,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) portable_gemm(const __g
     let_next_kernel_start();
     store_tile(parameters.results, parameters.sizes, tile, sums);
   }
+  if (GROUPED_M && parameters.zero_tail) zero_tail(parameters.results, parameters.sizes);
 }

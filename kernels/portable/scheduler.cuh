@@ -39,8 +39,7 @@ class Scheduler {
  private:
   DEVICE bool find_group(const Sizes& sizes, int tiles_n, Tile& tile) {
     for (; group < sizes.batch; ++group) {
-      // Whatever the offsets hold, groups follow one another inside the tensors.
-      const int group_end = min(max(sizes.offsets[group], group_begin), GROUPED_M ? sizes.m : sizes.k);
+      const int group_end = end_of_group(sizes.offsets, group, group_begin, GROUPED_M ? sizes.m : sizes.k);
       (GROUPED_M ? tile.row : tile.k_begin) = group_begin;
       (GROUPED_M ? tile.row_end : tile.k_end) = group_end;
       const i64 tiles = i64(ceil_div(tile.row_end - tile.row, TILE_M)) * tiles_n;

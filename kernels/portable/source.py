@@ -47,6 +47,7 @@ def _constants(geometry: Geometry) -> str:
         ATOM_SUMS=geometry.tiling.atom.values,
         USES_FMA=uses_fma(problem),
         ROUNDS_TO_TF32=problem.dtype is DType.FP32 and not uses_fma(problem),
+        OUT_ALIGNED=problem.out_aligned,
         GROUPED_M=problem.grouping is Grouping.M,
         GROUPED_K=problem.grouping is Grouping.K,
     )

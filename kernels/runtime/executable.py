@@ -83,8 +83,12 @@ def bind(
     *,
     pdl: bool = True,
     sm_limit: int | None = None,
+    zero_tail: bool = False,
 ) -> Executable:
-    """Checks the config, loads its kernels (compiling those that the cache lacks), and prepares its launches."""
+    """Checks the config, loads its kernels (compiling those that the cache lacks), and prepares its launches.
+
+    With `zero_tail`, groups of rows leave zeros in the outputs' rows past the last group. Otherwise those rows stay.
+    """
     if reason := why_illegal(config, problem, device.gpu):
         raise ConfigError(f"The config `{config}` cannot run {problem}: {reason}.")
 
@@ -96,7 +100,7 @@ def bind(
             raise ConfigError(f"The config `{config}` needs {kernel.cluster} SMs together, but has {sm_limit or 0}.")
         return allowed
 
-    plan = family(config.family).plan(config, problem, device.gpu, placement, resident)
+    plan = family(config.family).plan(config, problem, device.gpu, placement, resident, zero_tail)
     for launch in plan.launches:
         device.load(launch.kernel, cubins)
     return Executable(plan, list(operands(problem)), device, pdl)

@@ -154,6 +154,33 @@ def test_bad_offsets_touch_nothing_outside_the_tensors(family, card, level, grou
             assert grouping is Grouping.M or out.isfinite().all()  # only rows in no group may stay poison
 
 
+@epilogue
+def with_its_double(acc):
+    return acc, 2 * acc
+
+
+@uses(Feature.GROUPS_M, Feature.TWO_OUTPUTS, Feature.UNALIGNED)
+@pytest.mark.parametrize("strides", [None, Strides(0, 2, 140)], ids=["aligned", "no stride is 1"])
+def test_rows_past_the_last_group_are_zeroed_on_request(family, card, level, strides):
+    program = trace(inputs=(), user=with_its_double().recipe).program
+    problem = ragged(64, 296, 64, batch=3, grouping=Grouping.M, out_aligned=not strides, epilogue=program)
+    tails = {(16, 16, 48): 48, (0, 0, 0): 0, (-5, -9, -1): 0, (40, 7, 9): 40, (3, 99, 5): 64, (1, 2, 64): 64}
+    for config in compiled_sample(family, problem, card.gpu, level.pick(1, 6, 40)):
+        for ends, tail in tails.items():
+            case = Case(problem, card, strides=strides and {"out": strides}, ends=ends)
+            for kept, zeroed in zip(case.run(config), case.run(config, zero_tail=True), strict=True):
+                assert kept[0, :tail].equal(zeroed[0, :tail])
+                assert kept[0, tail:].isnan().all() and zeroed[0, tail:].eq(0).all()
+
+
+@uses(Feature.GROUPS_M)
+def test_the_last_group_may_end_before_an_earlier_one_of_many(family, card):
+    problem = ragged(64, 16, 64, batch=70, grouping=Grouping.M)
+    (config,) = compiled_sample(family, problem, card.gpu, 1)
+    (out,) = Case(problem, card, ends=[5] * 45 + [50] + [9] * 24).run(config, zero_tail=True)
+    assert out[0, :50].any(1).all() and out[0, 50:].eq(0).all()
+
+
 @uses(Feature.SPLIT_K)
 def test_a_split_of_k(check):
     check(ragged(8, 72, 2056), where=lambda config: config.splits_k)

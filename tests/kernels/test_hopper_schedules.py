@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from calling import assert_right
-from harness import CUBINS, Case, check
+from harness import CUBINS, Case, check, mutate
 
 import tilewright.operators as ops
 from tilewright.kernels.gpu import H100
@@ -144,3 +144,17 @@ def test_overlapping_tiles_do_not_add_a_residual_twice(card):
 def test_groups_may_be_empty_and_may_stop_short(card, ends):
     problem, knobs = KINDS["grouped"]
     Case(problem, card, ends=ends).check(HopperConfig(**knobs))
+
+
+@pytest.mark.parametrize("band", [64, 128, 192])
+def test_bands_cover_groups_of_any_height(card, band):
+    problem = ragged(840, 200, 64, batch=4, grouping=Grouping.M)
+    Case(problem, card, ends=[330, 330, 385, 840]).check(HopperConfig(**MEDIUM, band=band))
+
+
+def test_a_group_is_finished_band_by_band(emulator, monkeypatch):
+    """A lone CTA that stops after four tiles has written the first band, and nothing below it."""
+    problem, config = ragged(256, 192, 64, batch=1, grouping=Grouping.M), HopperConfig(**MEDIUM, band=128)
+    mutate(emulator, monkeypatch, "tile += clusters();", "tile += tile == 3 ? 99 : 1;")
+    (out,) = Case(problem, emulator).run(config, sm_limit=1)
+    assert out[0, :128].isfinite().all() and out[0, 128:].isnan().all()

@@ -40,6 +40,19 @@ def test_the_space_fits_an_odd_m_and_splits_a_long_k():
     assert any(config.cluster_k == 8 for config in configs) and any(config.slices > 8 for config in configs)
 
 
+@pytest.mark.parametrize("types", [{}, {"dtype": "e4m3", "block_scaled": True}], ids=str)
+def test_large_groups_get_a_band_of_a_that_l2_keeps(types):
+    """With the whole group as one band, the bf16 product was measured to take 1.8 times as long."""
+    problem = Problem.of(8 * 4096, 4096, 7168, batch=8, grouping=Grouping.M, **types)
+    assert {config.band for config in FAMILY.configs(problem, H100)} == {512, 1024, 2048, 4096}
+    configs = FAMILY.shortlist(problem, H100)
+    untuned = configs[FAMILY.predict_us(configs, problem, H100).argmin()]
+    assert problem.dtype.size_bytes(untuned.band * problem.k) < 24e6
+    if not types:
+        short_us, whole_us = FAMILY.predict_us([replace(untuned, band=band) for band in (1024, 4096)], problem, H100)
+        assert whole_us > 1.4 * short_us
+
+
 @pytest.mark.parametrize("shape", [(7, 1000, 4104), (200, 6144, 4096), (1301, 4104, 1096)], ids=str)
 def test_sampled_configs_give_each_element_one_thread_and_each_step_one_cluster(shape, level):
     problem = Problem.of(*shape)

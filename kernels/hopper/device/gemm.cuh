@@ -46,6 +46,13 @@ DEVICE void prefetch_maps(const Params& params) {
   if constexpr (OUT_ALIGNED && !DIRECT_STORE) prefetch_map(params.out_maps[0]);
 }
 
+DEVICE void zero_tail(const Params& params) {
+  const Schedule& schedule = params.schedule;
+  if (!params.zero_tail) return;
+  UNROLL for (int output = 0; output < OUTPUTS; ++output)
+    zero_rows_past_groups<OUT_ALIGNED>(params.out[output], schedule.m, schedule.n, params.group_ends, schedule.groups, blockIdx.x, gridDim.x);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 tilewright_gemm(const __grid_constant__ Params params) {
   constexpr int LOADING_WARP = 4 * CONSUMERS, OPENING_WARP = LOADING_WARP + 2;
@@ -59,7 +66,11 @@ tilewright_gemm(const __grid_constant__ Params params) {
   if (warp >= OPENING_WARP) {
     if (elect_one_lane()) warp == OPENING_WARP ? init_barriers() : prefetch_maps(params);
     __syncwarp();
-    if (warp != OPENING_WARP) return watch_earlier_kernels();
+    if (warp != OPENING_WARP) {
+      watch_earlier_kernels();
+      if constexpr (GROUPED) zero_tail(params);
+      return;
+    }
     wait_for_barriers();
     if constexpr (BLOCK_SCALED) copy_scales(params);
     return;

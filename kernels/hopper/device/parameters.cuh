@@ -29,4 +29,5 @@ struct Params {
   int prefetch_steps;
   int late_signal;                      // the next kernel may start after the last load, not the first
   Schedule schedule;
+  int zero_tail;                        // the rows past the last group are to be zeroed
 };

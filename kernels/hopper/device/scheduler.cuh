@@ -84,13 +84,16 @@ class Scheduler {
       tiles_before_group += group_tile_rows() * schedule.tiles_n;
       if (++group == schedule.groups) return false;
       group_begin = group_end;
-      group_end = min(max(group_ends[group], group_begin), schedule.m);  // bad offsets stay inside the tensors
+      group_end = end_of_group(group_ends, group, group_begin, schedule.m);
     }
-    const u32 in_group = tile - tiles_before_group, rows = group_tile_rows();
+    const int in_group = tile - tiles_before_group;
+    const int band = schedule.band_tiles.quotient(in_group), top = band * schedule.band_rows.value;
+    const u32 in_band = schedule.band_tiles.remainder(in_group), rows = min(group_tile_rows() - top, schedule.band_rows.value);
+    const int col = in_band / rows;
     work.batch = group;
     work.layer = 0;
-    work.m = group_begin + first_row(in_group % rows);
-    work.n = min(first_col(in_group / rows), schedule.last_n);
+    work.m = group_begin + first_row(top + in_band % rows);
+    work.n = min(first_col(band % 2 ? schedule.tiles_n - 1 - col : col), schedule.last_n);
     work.m_end = group_end;
     take_steps(0);
     tile += clusters();
