@@ -5,6 +5,7 @@ import struct
 
 from tilewright.kernels.cuda import constants, read_sources
 from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.epilogue.program import IDENTITY, Input, InputKind, Term
 from tilewright.kernels.operands import Placement, input_slot
 from tilewright.kernels.plan import Address, Field, Int64, Number
@@ -32,11 +33,6 @@ DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
 """
 
 
-def real_dtype(problem: Problem) -> DType:
-    """The type in which the epilogue computes."""
-    return DType.FP64 if problem.dtype is DType.FP64 else DType.FP32
-
-
 def epilogue_source(problem: Problem) -> str:
     """Defines `Real`, `PLANES`, `OUTPUTS`, `PLAIN`, `EpilogueInputs` and its functions. It follows the prelude.
 
@@ -47,6 +43,8 @@ def epilogue_source(problem: Problem) -> str:
     numbers = [name for name in program.input_names if name not in tensors]
     types = dict.fromkeys(numbers, "NumberInput")
     types |= {name: _tensor_type(place, given) for place, (name, given) in enumerate(tensors.items())}
+    plain = program == IDENTITY
+    finish = "op::within_int32" if problem.out_dtype is DType.INT32 and not plain else ""
     body = [
         *(f"const Real {name} = acc[{plane}];" for plane, name in enumerate(program.accumulator_names)),
         *(f"const Real {name} = inputs.{name}.value;" for name in numbers),
@@ -55,14 +53,13 @@ def epilogue_source(problem: Problem) -> str:
             f"const Real {name} = op::{op}({', '.join(map(_term, terms))});"
             for name, (op, terms) in program.named_steps
         ),
-        *(f"out[{index}] = {_term(result)};" for index, result in enumerate(program.results)),
+        *(f"out[{index}] = {finish}({_term(result)});" for index, result in enumerate(program.results)),
     ]
     members = [f"{types[name]} {name};" for name in program.input_names] or ["i64 unused;"]
     parts = {"members": members, "body": body, "visits": [f"visit(inputs.{name});" for name in tensors]}
-    plain = program == IDENTITY
     return (
         constants(Real=real_dtype(problem), PLANES=program.accumulators, OUTPUTS=program.outputs, PLAIN=plain)
-        + ("" if plain else read_sources(__file__, "inputs", "math"))
+        + ("" if plain else read_sources(__file__, "inputs") + math_source(problem))
         + _TEMPLATE.format(**{name: "\n  ".join(lines) for name, lines in parts.items()})
     )
 

@@ -20,15 +20,18 @@ _FUNCTIONS = {op: _NAMED_OTHERWISE.get(op) or getattr(torch, op) for op in ARITY
 _TAKE_A_NUMBER_LAST = frozenset({"add", "sub", "mul", "div", "pow", "lt", "le", "eq", "ne"})
 
 
-def evaluate(program: Program, accumulators: Sequence[torch.Tensor], inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-    """The program's outputs, differentiable, in the accumulators' shape and dtype (fp32 if they are integers).
+def evaluate(
+    program: Program, accumulators: Sequence[torch.Tensor], inputs: Sequence[Any], out_dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, ...]:
+    """The program's outputs, differentiable, in the accumulators' shape. They are not yet converted to `out_dtype`.
 
-    Each input is a number, or a tensor of any dtype that broadcasts against the accumulators.
+    Each input is a number, or a tensor of any dtype that broadcasts against the accumulators. The outputs keep the
+    accumulators' dtype, but integer sums and integer results need fp64, unless `out_dtype` has too few digits to tell.
     """
     if program == IDENTITY:
         return (accumulators[0],)
     like = accumulators[0]
-    dtype = like.dtype if like.is_floating_point() or like.is_complex() else torch.float32
+    dtype = _working_dtype(like, out_dtype)
     names = [*program.accumulator_names, *program.input_names]
     values = {
         name: given.to(dtype) if isinstance(given, torch.Tensor) else given
@@ -41,7 +44,18 @@ def evaluate(program: Program, accumulators: Sequence[torch.Tensor], inputs: Seq
     for name, step in program.named_steps:
         values[name] = _call(step.op, [read(term) for term in step.terms], dtype, like.device).to(dtype)
     outputs = [_as_tensor(read(result), dtype, like.device) for result in program.results]
+    if out_dtype is torch.int32:  # kernels saturate, where a cast's result depends on the device
+        limits = torch.iinfo(out_dtype)
+        outputs = [output.nan_to_num(limits.min).clamp(limits.min, limits.max) for output in outputs]
     return tuple(output if output.shape == like.shape else output.expand_as(like) for output in outputs)
+
+
+def _working_dtype(sums: torch.Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype in (torch.int32, torch.int64):
+        return torch.float64
+    if sums.is_floating_point() or sums.is_complex():
+        return sums.dtype
+    return torch.float64 if out_dtype in (None, torch.float64) else torch.float32
 
 
 def apply(op: str, *operands: Any) -> Any:

@@ -18,7 +18,7 @@ MAX_STEPS = 128
 MAX_INPUTS = 16
 MAX_OUTPUTS = 2
 
-# Each is a function of the same name in `math.cuh` and in `on_torch.py`. A comparison gives 1 or 0.
+# Each is a function of the same name in the `math*.cuh` files and in `on_torch.py`. A comparison gives 1 or 0.
 ARITY = {
     **dict.fromkeys(("neg", "abs", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"), 1),
     **dict.fromkeys(("sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu", "gelu", "gelu_tanh", "silu"), 1),
