@@ -70,7 +70,17 @@ class Comparison:
         return [change for change in (*self.problems, *self.groups) if change.is_regression]
 
 
+def share_a_problem(old: Run, new: Run) -> bool:
+    return not {row.problem for row in old.measurements}.isdisjoint(row.problem for row in new.measurements)
+
+
+def require_shared_problem(old: Run, new: Run) -> None:
+    if not share_a_problem(old, new):
+        raise ArgumentError(f"Expected runs with a problem in common, but {old.label!r} and {new.label!r} have none.")
+
+
 def compare(old: Run, new: Run) -> Comparison:
+    require_shared_problem(old, new)
     before = {row.problem: row for row in old.measurements}
     before_in_group = {(row.group, row.problem): row for row in old.measurements}
     problems = [
@@ -78,8 +88,6 @@ def compare(old: Run, new: Run) -> Comparison:
         for row in new.measurements
         if row.problem in before
     ]
-    if not problems:
-        raise ArgumentError(f"Expected runs with a problem in common, but {old.label!r} and {new.label!r} have none.")
     timed = [[change for change in problems if change.group == group and change.slowdown] for group in new.groups()]
     return Comparison(tuple(problems), tuple(_group_change(changes) for changes in timed if len(changes) > 1))
 

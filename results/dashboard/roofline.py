@@ -1,20 +1,16 @@
 """How much work a problem is, and how fast a card could do it."""
 
 from dataclasses import dataclass
+from functools import cache
 
-from tilewright.kernels.dtypes import DType
-from tilewright.kernels.gpu import H100, Gpu
-from tilewright.kernels.operands import operands
-from tilewright.kernels.problem import Precision, Problem
-
-# From the datasheets of the SXM cards, without sparsity.
-_HOPPER_TFLOPS = {"16-bit": 989.0, "8-bit": 1979.0, "tf32": 494.0, "fp32": 67.0, "fp64": 67.0}
-_BANDWIDTH_TB_S = {H100.name: 3.35, "NVIDIA H200": 4.8}
+from tilewright.kernels.gpu import Gpu, arithmetic
+from tilewright.kernels.operands import B_SLOTS, operands
+from tilewright.kernels.problem import Grouping, Problem
+from tilewright.results.routing import group_ends
 
 
 @dataclass(frozen=True, slots=True)
 class Roof:
-    name: str
     tflops: float
     tb_s: float
 
@@ -22,17 +18,16 @@ class Roof:
         return max(problem.flops / self.tflops, traffic_bytes(problem) / self.tb_s) / 1e6
 
 
+@cache
 def traffic_bytes(problem: Problem) -> int:
-    """With every operand moved once."""
-    return sum(operand.bytes for operand in operands(problem).values() if operand)
+    """With every operand moved once, but for the weights of groups that have no rows, which nothing reads."""
+    sizes = {slot: operand.bytes for slot, operand in operands(problem).items() if operand}
+    if problem.grouping is Grouping.M:
+        used = len(set(group_ends(problem)) - {0})
+        sizes |= {slot: sizes[slot] * used // problem.batch for slot in (*B_SLOTS, "scale_b") if slot in sizes}
+    return sum(sizes.values())
 
 
 def roof(problem: Problem, gpu: Gpu) -> Roof | None:
-    """None for a card whose limits are not listed here."""
-    if gpu.name not in _BANDWIDTH_TB_S:
-        return None
-    if problem.dtype is DType.FP32 and problem.precision is Precision.TF32:
-        name = "tf32"
-    else:
-        name = {1: "8-bit", 2: "16-bit", 4: "fp32", 8: "fp64"}[problem.dtype.bytes]
-    return Roof(name, _HOPPER_TFLOPS[name], _BANDWIDTH_TB_S[gpu.name])
+    """None for a card whose peak rates are not known."""
+    return Roof(gpu.rates.tflops[arithmetic(problem)], gpu.rates.dram_tb_s) if gpu.has_known_rates else None

@@ -3,20 +3,26 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.dashboard.tuned import as_runs
+from tilewright.results.comparison import require_shared_problem
+from tilewright.results.dashboard.tuned import as_runs, in_use
 from tilewright.results.files import MALFORMED, describe, read_json, reporting, skipping
 from tilewright.results.home import Home
-from tilewright.results.record import read_gpu
+from tilewright.results.record import Record, read_gpu
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Trace
 
-MAX_RUNS = 20  # the latest of a home
+MAX_RUNS = 50  # the page holds the comparison of every pair, so it grows with their square
 MAX_TRACES = 300
+NEXT_STEP = (
+    "On a GPU, run `tilewright tune 16x4096x4096` and then `tilewright bench 16x4096x4096`, "
+    "with your own shapes, profiler trace or config.json in place of that shape."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +39,14 @@ class HostTiming:
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    runs: Sequence[Run] = ()  # the page opens on the first
+    runs: Sequence[Run] = ()  # the newest first; the page opens on it
     tuned: Sequence[Run] = ()  # stores' winners; a search times them in its own way, so they are compared with no run
     traces: Sequence[Trace] = ()
     host_timings: Sequence[HostTiming] = ()
+    records: Sequence[Record] = ()  # in use: the user's, then the shipped ones
+    trace_records: Sequence[Record] = ()  # of the homes that the traces came from
+    named: bool = False  # the runs were given as arguments
+    runs_left_out: int = 0
     shipped_runs: bool = False  # and winners
     shipped_traces: bool = False
 
@@ -47,25 +57,34 @@ class Sources:
 
 def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sources:
     """The runs in `paths`, the last of them first; else those of `homes`; else the shipped ones. Traces likewise."""
-    runs: list[Run] = []
-    host_timings: list[HostTiming] = []
     named_homes = [Home.at(path) for path in paths if _is_home(path)]
-    for given in paths:
-        more_runs, more_timings = (_runs([Home.at(given)]), []) if _is_home(given) else _read(given)
-        runs, host_timings = more_runs + runs, host_timings + more_timings
-    tuned = _tuned(named_homes)
-    if not (runs or named_homes):
-        runs, tuned = _runs(homes), _tuned(homes)
+    found = [(_runs([Home.at(path)]), []) if _is_home(path) else _read(path) for path in paths]
+    runs = [run for more, _ in reversed(found) for run in more]
+    host_timings = [timing for _, more in found for timing in more]
+    if len(paths) == len(runs) == 2 and all(path.is_file() for path in paths):
+        require_shared_problem(runs[1], runs[0])
+    named, homes = bool(runs), named_homes or homes
+    runs = runs or _runs(homes)
+    own_records, shipped_records = [_records(home) for home in homes], _records(shipped)
+    tuned = [run for records in own_records for run in as_runs(records)] if named_homes or not named else []
     if shipped_runs := not (runs or tuned):
-        runs, tuned = sorted(_runs([shipped]), key=lambda run: -len(run.measurements)), _tuned([shipped])
-    traces = _traces(named_homes or homes)
-    sources = Sources(runs, tuned, traces or _traces([shipped]), host_timings, shipped_runs, shipped_traces=not traces)
+        runs, tuned = sorted(_runs([shipped]), key=lambda run: -len(run.measurements)), as_runs(shipped_records)
+    traces = _traces(homes)
+    sources = Sources(
+        runs[:MAX_RUNS],
+        tuned,
+        traces or _traces([shipped]),
+        host_timings,
+        records=[*chain(*own_records), *shipped_records],
+        trace_records=[*chain(*own_records)] if traces else shipped_records,
+        named=named,
+        runs_left_out=len(runs[MAX_RUNS:]),
+        shipped_runs=shipped_runs,
+        shipped_traces=not traces,
+    )
     if not (sources.all_runs or sources.traces or host_timings):
-        searched = "".join(f"{home.data} holds no run, tuned record or search, and " for home in named_homes or homes)
-        raise StoreError(
-            f"There is nothing to show: {searched}this installation ships no measurements. "
-            "`tilewright tune` and `tilewright bench` record yours."
-        )
+        searched = "".join(f"{home.data} holds no run, tuned record or search, and " for home in homes)
+        raise StoreError(f"There is nothing to show: {searched}this installation ships no measurements. {NEXT_STEP}")
     return sources
 
 
@@ -76,38 +95,38 @@ def _is_home(path: Path) -> bool:
 
 
 def _runs(homes: Sequence[Home]) -> list[Run]:
-    return _latest([run for home in homes for run in Run.read_all(home.runs)], MAX_RUNS)
+    return _newest_first([run for home in homes for run in Run.read_all(home.runs)])
 
 
-def _tuned(homes: Sequence[Home]) -> list[Run]:
-    runs = []
-    for home in homes:
-        with skipping():
-            runs += as_runs(home.store)
-    return runs
+def _records(home: Home) -> list[Record]:
+    records = []
+    with skipping():
+        records = in_use(home.store)
+    return records
 
 
 def _traces(homes: Sequence[Home]) -> list[Trace]:
-    return _latest([trace for home in homes for trace in Trace.read_all(home.traces)], MAX_TRACES)
+    return _newest_first([trace for home in homes for trace in Trace.read_all(home.traces)])[:MAX_TRACES]
 
 
-def _latest(documents: list[Any], count: int) -> list[Any]:
-    return sorted(documents, key=lambda document: document.measured_at)[::-1][:count]
+def _newest_first(documents: list[Any]) -> list[Any]:
+    return sorted(documents, key=lambda document: document.measured_at)[::-1]
 
 
 def _read(given: Path) -> tuple[list[Run], list[HostTiming]]:
-    """A file, or a folder's files with the last by name first."""
+    """A file, or a folder's files."""
     runs: list[Run] = []
     host_timings: list[HostTiming] = []
     files = sorted(given.rglob("*.json")) if given.is_dir() else [given]
     if not files:
-        raise StoreError(f"Expected runs or pytest-benchmark's files in {given}, but it holds no JSON.")
+        raise StoreError(f"Expected runs or pytest-benchmark's files in {given}, but it holds no JSON. {NEXT_STEP}")
     for path in files:
         data = read_json(path)
         is_pytests = isinstance(data, dict) and "benchmarks" in data
         more_runs, more_timings = _from_pytest_benchmark(data, path) if is_pytests else ([Run.parse(data, path)], [])
-        runs, host_timings = more_runs + runs, host_timings + more_timings
-    return runs, host_timings
+        runs += more_runs
+        host_timings += more_timings
+    return _newest_first(runs), host_timings
 
 
 def _from_pytest_benchmark(data: dict[str, Any], path: Path) -> tuple[list[Run], list[HostTiming]]:

@@ -1,6 +1,7 @@
 """A store's winners in the form of a run, so that tuning alone fills the dashboard."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import MAX_EXTENT
@@ -14,12 +15,16 @@ MAX_RECORDS = 2000  # the latest of a card
 _M_BANDS = {16: "M up to 16", 128: "M 17 to 128", 1024: "M 129 to 1024", MAX_EXTENT: "M over 1024"}
 
 
-def as_runs(store: Store) -> list[Run]:
-    """One for each card, of the records that dispatch uses."""
+def in_use(store: Store) -> list[Record]:
+    """The records that dispatch uses."""
+    return [record for record, status in survey(store) if status in IN_USE]
+
+
+def as_runs(records: Iterable[Record]) -> list[Run]:
+    """One for each card."""
     by_card: dict[str, list[Record]] = defaultdict(list)
-    for record, status in survey(store):
-        if status in IN_USE:
-            by_card[record.key.gpu].append(record)
+    for record in records:
+        by_card[record.key.gpu].append(record)
     return [_run(card, found) for card, found in by_card.items()]
 
 

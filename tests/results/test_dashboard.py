@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import asdict, replace
-from itertools import product
 
 import pytest
 
@@ -11,8 +10,6 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.problem import Problem
 from tilewright.results import Home, Key
-from tilewright.results.dashboard.knobs import importance
-from tilewright.results.dashboard.roofline import roof
 from tilewright.results.files import StoreWarning
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Trace, Trial
@@ -49,6 +46,7 @@ def test_with_nothing_to_show_it_says_so_and_writes_nothing(command, shipped, ho
     status, _, err = command("dashboard", "-o", tmp_path / "page.html")
     assert (status, list(tmp_path.iterdir())) == (2, [])
     assert f"{home} holds no run, tuned record or search, and this installation ships no measurements" in err
+    assert "run `tilewright tune 16x4096x4096`" in err
     assert "show: this installation ships no measurements" in command("dashboard", "--shipped").err
 
 
@@ -65,6 +63,7 @@ def test_the_shipped_runs_stand_in_until_the_user_has_one(dashboard, shipped, ho
     data, err = dashboard()
     assert (labels(data), data["shipped_runs"]) == (["full", "small"], True)
     assert f"shows the shipped ones, from an {H100.name}" in err
+    assert "run `tilewright tune 16x4096x4096` and then `tilewright bench 16x4096x4096`" in err
     run("first", 3).save(Home.at(home).runs)
     run("second", 4).save(Home.at(home).runs)
     data, err = dashboard()
@@ -82,15 +81,56 @@ def test_tuning_alone_fills_the_page_with_the_records_in_use(dashboard, store, r
         (16, "sm_limit=100", None, "tuned on 2026-01-01, torch 2.10"),
         (2048, "M over 1024", 0.5, "tuned on 2026-01-01"),
     ]
-    assert (shown["label"], shown["overall"]["over_torch"]) == ("tuned records", pytest.approx(2.0))
+    assert (shown["label"], shown["is_workload"]) == ("tuned records", False)
 
 
 def test_named_runs_are_compared_with_the_last_as_the_new_one(dashboard, tmp_path):
     old = run("old", 9).write(tmp_path / "old.json")
     new = run("new", 1, (replace(ROW, time_us=11.0),)).write(tmp_path / "new.json")
     data, _ = dashboard(old, new)
-    (baseline,) = data["runs"][0]["baselines"]
-    assert (labels(data), baseline["run"], baseline["problems"][0]["verdict"]) == (["new", "old"], 1, "slower")
+    assert labels(data) == ["new", "old"]
+    assert data["comparisons"] == [{"old": 1, "new": 0, "problems": [[0, 10.0, 0.03, "slower", 1]], "groups": []}]
+
+
+def test_a_folder_s_runs_are_in_order_of_time_and_every_pair_is_compared_forward(dashboard, tmp_path):
+    for day in range(1, 9):
+        run(str(day), day, (replace(ROW, time_us=10.0 + day),)).write(tmp_path / "nightly" / f"{9 - day}.json")
+    data, _ = dashboard("nightly")
+    assert (labels(data), len(data["comparisons"])) == (list("87654321"), 28)
+    assert {pair["problems"][0][3] for pair in data["comparisons"]} == {"slower"}
+
+
+def test_runs_past_the_limit_are_left_out_with_a_remark(dashboard, home, monkeypatch):
+    monkeypatch.setattr("tilewright.results.dashboard.sources.MAX_RUNS", 2)
+    for day in (1, 2, 3):
+        run(str(day), day).save(Home.at(home).runs)
+    data, err = dashboard()
+    assert (labels(data), "the latest 2 runs, and leaves out 1" in err) == (["3", "2"], True)
+
+
+def test_two_named_runs_with_no_problem_in_common_are_an_error(command, dashboard, tmp_path):
+    old = run("old").write(tmp_path / "runs" / "old.json")
+    new = run("new", 2, (replace(ROW, problem=PROBLEM.with_m(1)),)).write(tmp_path / "runs" / "new.json")
+    status, _, err = command("dashboard", old, new)
+    assert (status, "a problem in common, but 'old' and 'new' have none" in err) == (2, True)
+    assert not (tmp_path / "dashboard.html").exists()
+    assert dashboard("runs")[0]["comparisons"] == []
+
+
+def test_a_search_carries_the_record_of_its_own_home(dashboard, home, store, shipped, record):
+    shipped.store.add(record(time_us=7.0))
+    TRACE.save(Home.at(home).traces)
+    assert dashboard()[0]["searches"][0]["record"] is None
+    store.add(record(time_us=10.5))
+    assert dashboard()[0]["searches"][0]["record"]["time_us"] == 10.5
+
+
+def test_a_named_run_s_savings_are_judged_by_the_user_s_records_first(dashboard, store, shipped, record, tmp_path):
+    path = run("untuned").write(tmp_path / "run.json")
+    shipped.store.add(record(time_us=7.0))
+    assert dashboard(path)[0]["runs"][0]["rows"][0]["target"]["time_us"] == pytest.approx(7.0)
+    store.add(record(time_us=9.0))
+    assert dashboard(path)[0]["runs"][0]["rows"][0]["target"]["time_us"] == pytest.approx(9.0)
 
 
 def test_a_file_of_the_home_that_cannot_be_read_costs_only_itself(dashboard, home, store):
@@ -110,7 +150,7 @@ def test_pytest_benchmark_s_json_gives_a_run_and_host_timings(dashboard, tmp_pat
     saved.parent.mkdir(parents=True)
     saved.write_text(json.dumps({"benchmarks": benchmarks, "datetime": "2026-01-01T00:00:00+00:00"}))
     data, _ = dashboard(".benchmarks")
-    assert (labels(data), data["runs"][0]["overall"]["over_torch"]) == (["0001_main"], pytest.approx(1.2))
+    assert (labels(data), data["runs"][0]["rows"][0]["over_torch"]) == (["0001_main"], pytest.approx(1.2))
     assert [(timing["name"], timing["median_us"]) for timing in data["host"]] == [("h", pytest.approx(5))]
 
 
@@ -128,18 +168,3 @@ def test_the_output_cannot_replace_a_run(command, tmp_path):
     path = run("kept").write(tmp_path / "run.json")
     assert command("dashboard", path, "-o", path).status == 2
     assert Run.read(path) == run("kept")
-
-
-def test_the_roof_is_the_slower_of_memory_and_arithmetic():
-    thin, square = Problem.of(1, 4096, 4096), Problem.of(4096, 4096, 4096)
-    assert roof(thin, H100).least_us(thin) == pytest.approx(2 * (4096**2 + 2 * 4096) / 3.35e6)
-    assert roof(square, H100).least_us(square) == pytest.approx(2 * 4096**3 / 989e6)
-    assert roof(thin, replace(H100, name="Another card")) is None
-
-
-def test_only_the_knob_that_sets_the_time_matters():
-    trials = [Trial(PortableConfig(tile_m=m, stages=s), 1000 / m) for m, s in product((32, 64, 128), (3, 4, 6))]
-    assert importance([*trials, Trial(PortableConfig(), failure="it hung")]) == pytest.approx(
-        {"tile_m": 1, "stages": 0}
-    )
-    assert importance(trials[2:5]) == {}

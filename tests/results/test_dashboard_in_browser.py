@@ -1,84 +1,135 @@
-"""The page in headless Chromium, offline. Loading it is slow, so the tests share one. Its times are made up."""
+"""The page in headless Chromium, offline. Loading it is slow, so the tests share one a width. Its times are made up."""
 # ruff: noqa: RUF001 (the page writes the multiplication sign)
 
 import math
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
+from urllib.parse import urlencode
 
 import pytest
 
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.problem import Problem
-from tilewright.results import Key
+from tilewright.results import Key, Record
 from tilewright.results.dashboard.page import render
 from tilewright.results.dashboard.sources import HostTiming, Sources
+from tilewright.results.dashboard.tuned import as_runs
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Trace, Trial
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Needs `chromium` on PATH.")
 
-LABEL = "</script><script>ran=1</script><!--<img src=x onerror='ran=1'> {{7*7}} &amp; \"é"
+LABEL = "</script><script>ran=1</script><!--<img src=x onerror='ran=1'> {{7*7}} &amp; \"é`#%"
 GROUP = "<b>x</b></script>"
+VIEWS = ["summary", "step", "problems", "roofline", "weights", "comparison", "searches", "runs", "host"]
 
 
-def row(m, group, time_us, torch_us, **rest):
-    problem, config = Problem.of(m, 4096, 4096), PortableConfig(tile_m=32 if m < 64 else 128)
-    return Measurement(problem, group, 1, time_us, None, torch_us, torch_us / 1.1, config=config, **rest)
+def row(m, group, count, time_us, torch_us, dtype="bf16", origin="tuned", **rest):
+    problem, config = Problem.of(m, 4096, 4096, dtype), PortableConfig(tile_m=32 if m < 64 else 128)
+    return Measurement(problem, group, count, time_us, torch_us=torch_us, config=config, origin=origin, **rest)
+
+
+def run(label, day, rows, gpu=H100, **rest):
+    return Run(label, gpu, tuple(rows), measured_at=f"2026-01-{day:02}T00:00:00+00:00", **rest)
 
 
 ROWS = (
-    row(1, "decode", 12.0, 24.0, others_us={LABEL: 36.0}),
-    row(16, "decode", 14.0, 28.0, error=0.002, torch_error=0.002),
-    row(512, GROUP, 100.0, 50.0, origin=LABEL),
-    row(4096, GROUP, 180.0, 360.0),
-    Measurement(Problem.of(8, 8, 8, "int32"), "odd", unsupported=LABEL),
+    row(1, "decode", 100, 12.0, 24.0, origin="model", others_us={"torch.compile": 10.0, "plain GEMM": 5.0}),
+    row(16, "decode", 10, 14.0, 15.4, cublaslt_us=13.0, error=0.002, torch_error=0.002),
+    row(512, GROUP, 2, 100.0, 50.0, origin=LABEL),
+    row(4096, GROUP, 1, 180.0, 1440.0, others_us={LABEL: 200.0}),
+    row(64, "", 1, 10.0, 12.0, "int8", error=0.01, torch_error=0.0),
+    Measurement(Problem.of(8, 8, 8, "fp64"), "odd", torch_us=3.0, unsupported=LABEL),
 )
-NEW = Run(LABEL, H100, ROWS, method=LABEL, versions={LABEL: LABEL})
-OLD = Run("before", H100, (*ROWS[:2], replace(ROWS[2], time_us=50.0)))
-BARE = Run("bare", replace(H100, name=LABEL), (Measurement(Problem.of(8, 8, 8), time_us=2.0, error=math.nan),))
+NEW = run(LABEL, 9, ROWS, method=LABEL, versions={LABEL: LABEL})
+EARLIER = [run("nightly", day, (*ROWS[:2], replace(ROWS[2], time_us=10.0 * day))) for day in range(8, 1, -1)]
+BARE = run("bare", 1, [Measurement(Problem.of(8, 8, 8), time_us=2.0, error=math.nan)], replace(H100, name=LABEL))
 TRIALS = [Trial(PortableConfig(tile_m=m, stages=s), 640 / m + s / 100) for m, s in product((16, 32, 64), (6, 4, 3))]
 TRACES = [
     Trace(Key(H100.name, ROWS[0].problem), (Trial(PortableConfig(), failure=LABEL), *TRIALS), 12.0, LABEL, 500),
     Trace(Key(H100.name, ROWS[1].problem), (TRIALS[0],), replayed=True),
 ]
+RECORDS = [Record(TRACES[0].key, TRIALS[-2].config, 10.5, 24.0)]
+SOURCES = Sources(
+    [NEW, *EARLIER, BARE],
+    tuned=as_runs(RECORDS),
+    traces=TRACES,
+    host_timings=[HostTiming(LABEL, "0001", 5.0, 4.0, 1.0, 9)],
+    records=RECORDS,
+    trace_records=RECORDS,
+    named=True,
+)
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    """The page, and everything that it has done wrong."""
+def opening(tmp_path_factory):
+    """Opens a page, whose `faults` are everything that it has done wrong."""
     from playwright.sync_api import sync_playwright
 
-    path = tmp_path_factory.mktemp("dashboard") / "page.html"
-    timings = [HostTiming(LABEL, "0001", 5.0, 4.0, 1.0, 9)]
-    path.write_text(render(Sources([NEW, OLD, BARE], traces=TRACES, host_timings=timings)), encoding="utf-8")
-    faults = []
+    @contextmanager
+    def open_page(sources, **device):
+        path = tmp_path_factory.mktemp("dashboard") / "page.html"
+        path.write_text(render(sources), encoding="utf-8")
+        page = browser.new_page(offline=True, **device)
+        page.faults = []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: page.faults.append(error.stack))
+        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+        page.on("request", lambda request: request.url != path.as_uri() and page.faults.append(request.url))
+        page.goto(path.as_uri())
+        yield page
+        page.close()
+
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
-        page = browser.new_page(offline=True)
-        page.set_default_timeout(120_000)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
-        page.goto(path.as_uri())
-        yield page, faults
+        yield open_page
         browser.close()
 
 
+@pytest.fixture(scope="module")
+def pages(opening):
+    phone = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
+    with opening(SOURCES, viewport={"width": 1280, "height": 720}) as wide, opening(SOURCES, **phone) as narrow:
+        yield {"desktop": wide, "phone": narrow}
+
+
 @pytest.fixture
-def page(opened):
-    page, faults = opened
+def page(pages, request):
+    page = pages[getattr(request, "param", "desktop")]
+    page.faults.clear()
+    visit(page)
     yield page
-    assert faults == []
-    if page.evaluate("$('run').selectedIndex"):
-        page.select_option("#run", index=0)
+    assert page.faults == []
 
 
-def cells(page, table):
-    return page.evaluate("id => [...$(id).tBodies[0].rows].map(row => [...row.cells].map(c => c.textContent))", table)
+on_a_phone = pytest.mark.parametrize("page", ["phone"], indirect=True)
+at_both_widths = pytest.mark.parametrize("page", ["desktop", "phone"], indirect=True)
+
+
+def visit(page, **choices):
+    page.goto(f"{page.url.partition('#')[0]}#{urlencode(choices)}")
+
+
+def follow(page, name):
+    link = page.get_by_role("link", name=name, exact=True)
+    link.tap() if page.viewport_size["width"] < 500 else link.click()
+
+
+def column(page, table, title):
+    read = """(table, title) => {
+        const index = [...table.tHead.rows[0].cells].findIndex((cell) => cell.textContent === title);
+        return [...table.tBodies[0].rows].map((row) => row.cells[index].textContent);
+    }"""
+    return page.eval_on_selector(f"#{table}", read, title)
+
+
+def ms(page, table="problems"):
+    return [int(name.split("×")[0]) for name in column(page, table, "Problem")]
 
 
 def plotted(page, selector, axis="y"):
@@ -87,79 +138,215 @@ def plotted(page, selector, axis="y"):
     return page.eval_on_selector(selector, f"chart => chart.data.map(trace => trace.{axis})")
 
 
-def test_it_leads_with_the_answer_and_the_losses(page):
-    assert page.inner_text("h1") == "Tilewright is 1.41× as fast as torch, and 1.29× as fast as the best cuBLASLt"
-    groups = [[cell for cell in line[1:] if cell] for line in cells(page, "groups")]
-    assert groups == [["2.00×", "1.82×"], ["1.00×", "0.91×"], []]
-    assert cells(page, "losses") == [["512×4096×4096 bf16", "0.50×", "0.45×"]]
-    assert page.locator(".tile", has_text="Unsupported").locator("b").inner_text() == "1"
-    sections = ["Summary", "Runs", "Roofline", "Weights", "Problems", "Searches", "Comparison", "Host"]
-    assert page.locator("nav a").all_inner_texts() == sections
+def is_on_screen(locator):
+    """Whether all of it is in the window, with nothing over its middle."""
+    return locator.evaluate("""node => {
+        const { left, right, top, bottom } = node.getBoundingClientRect();
+        const inside = left >= 0 && top >= 0 && right <= innerWidth && bottom <= innerHeight;
+        return inside && node.contains(document.elementFromPoint((left + right) / 2, (top + bottom) / 2));
+    }""")
 
 
-def test_a_label_that_closes_the_script_stays_text(page):
-    for place in ("#provenance", "#run", "#runs-table", "#tiles", "#table", "#search-note", "#host-table", "#method"):
-        assert LABEL in page.text_content(place), place
-    for place in ("#groups", "#roofline-chart .legend", "#share-chart", "#changes-chart"):
-        assert GROUP in page.text_content(place), place
-    page.evaluate("Plotly.Fx.hover('trials-chart', [{ curveNumber: 3, pointNumber: 0 }])")
-    assert LABEL in page.locator("#trials-chart .hovertext").text_content()
-    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 3]
+def tile(page, title):
+    return page.locator(".tile", has_text=title).locator("b").inner_text()
 
 
-def test_the_charts_draw_the_run(page):
-    _, _, large = plotted(page, "#roofline-chart")
-    assert large == pytest.approx([2 * 512 * 4096**2 / 100e6, 2 * 4096**3 / 180e6])
-    _, torch, ours, speedups = plotted(page, "#weight-charts .chart")
-    assert (torch, ours, speedups) == ([24, 28, 50, 360], [12, 14, 100, 180], [2, 2, 0.5, 2])
+def test_the_headline_is_the_median_which_one_large_win_does_not_move(page):
+    assert page.text_content("h1") == "The median problem runs at 1.20× the speed of torch. 3 of 5 lose to a peer."
+    assert column(page, "groups", "torch") == ["1.55×", "4.25×", "1.20×", ""]
+    assert (tile(page, "Unsupported"), tile(page, "Error over torch's")) == ("1", "1 wrong")
 
 
-def test_the_table_sorts_and_filters(page):
-    def ms():
-        return [int(line[0].split("×")[0]) for line in cells(page, "table")]
+def test_a_loss_to_any_peer_counts_and_the_costliest_is_first(page):
+    assert (ms(page, "losses"), column(page, "losses", "Lost")) == ([1, 512, 16], ["200.0 µs", "100.0 µs", "10.00 µs"])
+    assert column(page, "losses", "Loses to") == ["torch.compile", "torch", "cuBLASLt"]
+    visit(page, view="problems", only="losses")
+    assert ms(page) == [1, 16, 512]
 
-    assert str(ROWS[0].config) in cells(page, "table")[0]
-    heading = page.locator("#table th button", has_text="Ours")
-    heading.dispatch_event("click")
-    assert ms() == [1, 16, 512, 4096, 8]  # by value, and what has no time is last
-    heading.dispatch_event("click")
-    assert ms() == [4096, 512, 16, 1, 8]
-    page.fill("#filter", "32×64 BF16")
-    assert (ms(), page.inner_text("#shown")) == ([16, 1], "2 of 5 problems")
-    page.fill("#filter", "")
+
+@at_both_widths
+def test_the_first_screen_has_the_regression_the_wrong_result_and_the_worst_loss(page):
+    wrong, regression = page.locator(".notice.bad").all()
+    assert wrong.inner_text().startswith("1 wrong result: 64×4096×4096 int8")
+    assert regression.inner_text().startswith("1 regression since nightly · 2026-01-08 00:00: 512×4096×4096 bf16 +25%")
+    assert all(map(is_on_screen, [wrong, regression, page.locator("#losses tbody tr").first]))
+    follow(page, "See the errors")
+    assert ms(page) == [64]
+
+
+@at_both_widths
+def test_a_step_s_time_is_by_problem_largest_first_with_what_tuning_might_save(page):
+    follow(page, "The whole step")
+    assert page.text_content("h1") == (
+        "A step spends 1.73 ms in these GEMMs, against 4.11 ms under torch. Tuning might save 250.0 µs (14%)."
+    )
+    assert ms(page, "step") == [1, 512, 4096, 16, 64, 8]
+    assert column(page, "step", "Ours, ms") == ["1.200", "0.200", "0.180", "0.140", "0.010", "0.003"]
+    assert column(page, "step", "torch, ms") == ["2.400", "0.100", "1.440", "0.154", "0.012", "0.003"]
+    assert column(page, "step", "Might save, ms") == ["0.150", "0.100", "0", "0", "0", "?"]
+    assert column(page, "step", "Basis of the saving")[:3] == ["its tuned record", "torch's time", "already tuned"]
+    assert is_on_screen(page.locator("#step .saved").first)
+
+
+def test_back_a_reload_and_another_theme_give_the_same_view(page):
+    def seen():
+        return [page.input_value(control) for control in ("#run", "#group", "#words")], ms(page)
+
+    visit(page, view="problems", sort="-Ours")
+    page.select_option("#run", index=2)
+    page.select_option("#group", "decode")
+    page.locator("#words").press_sequentially("16x")
+    typed = ["nightly · 2026-01-07 00:00", "decode", "16x"], [16]
+    assert seen() == typed
+    page.go_back()
+    before = ["nightly · 2026-01-07 00:00", "decode", ""], [16, 1]
+    assert seen() == before
+    page.go_forward()
+    page.reload()
+    assert seen() == typed
+    follow(page, "Roofline")
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("() => $('roofline-chart').layout.font.color === '#98a2b3'")
+    assert len(plotted(page, "#roofline-chart")[1]) == 1
+    page.emulate_media(color_scheme="light")
+    page.go_back()
+    assert seen() == typed
+
+
+def test_the_summary_and_the_charts_follow_the_filters(page):
+    follow(page, "Problems")
     page.select_option("#group", label=GROUP)
-    assert ms() == [4096, 512]
-    page.check("#only-losses")
-    assert ms() == [512]
-    page.uncheck("#only-losses")
+    assert (ms(page), page.inner_text("#shown")) == ([512, 4096], "2 of 6 problems · median 4.25× over torch · Clear")
+    follow(page, "Roofline")
+    assert plotted(page, "#roofline-chart")[1:] == [pytest.approx([2 * 512 * 4096**2 / 100e6, 2 * 4096**3 / 180e6])]
+    follow(page, "Weights")
+    assert plotted(page, "#weight-0")[-3:] == [[50, 1440], [100, 180], [0.5, 8]]
+    follow(page, "Summary")
+    assert (tile(page, "Median over torch"), ms(page, "losses")) == ("4.25×", [512])
+    follow(page, "Clear")
+    page.select_option("#dtype", "int8")
+    assert page.text_content("h1") == "The median problem runs at 1.20× the speed of torch. None loses."
+    page.fill("#words", "bf16")
+    assert page.inner_text("h1") == "No problem matches these filters"
 
 
-def test_each_search_shows_how_it_converged_and_what_mattered(page):
+@pytest.mark.parametrize(
+    ("choices", "kept"),
+    [({"words": "32×64 BF16"}, [1, 16]), ({"words": "12x4096"}, []), ({"m": 16}, [16]), ({"group": ""}, [64])],
+    ids=["words", "part of a number", "M", "no group"],
+)
+def test_a_filter_keeps_its_problems(page, choices, kept):
+    visit(page, view="problems", **choices)
+    assert (ms(page) if page.locator("#problems").count() else []) == kept
+
+
+def test_the_table_sorts_by_value_with_blanks_last(page):
+    visit(page, view="problems")
+    page.get_by_role("button", name="Ours").click()
+    assert ms(page) == [64, 1, 16, 512, 4096, 8]
+    page.keyboard.press("Enter")  # the heading has kept the focus
+    assert ms(page) == [4096, 512, 16, 1, 64, 8]
+
+
+def test_another_run_keeps_the_filters_that_it_has_problems_for(page):
+    visit(page, view="problems", dtype="int8", group="decode")
+    page.select_option("#run", index=1)
+    assert (page.input_value("#dtype"), page.input_value("#group"), ms(page)) == ("All dtypes", "decode", [1, 16])
+
+
+def test_any_run_is_a_baseline_and_comparisons_run_forward_in_time(page):
+    follow(page, "Compare")
+    assert page.locator("#baseline option").count() == len(EARLIER)
+    page.select_option("#baseline", label="Earlier: nightly · 2026-01-02 00:00")
+    assert (column(page, "changes", "Before, µs"), column(page, "changes", "Change")) == (["20.00"], ["+400%"])
+    page.select_option("#run", label="nightly · 2026-01-02 00:00")
+    assert page.inner_text("#direction").startswith("From nightly · 2026-01-02 00:00 to nightly · 2026-01-03 00:00.")
+    assert (page.inner_text("h1"), column(page, "changes", "Change")) == (
+        "1 regression and 0 improvements, on 3 shared problems",
+        ["+50%"],
+    )
+    page.select_option("#group", "decode")
+    assert page.inner_text("h1") == "No regressions and 0 improvements, on 2 shared problems"
+
+
+def test_a_search_sets_its_fastest_trial_beside_the_record_and_the_run(page):
+    visit(page, view="problems")
+    follow(page, "trials")
+    assert column(page, "timings", "Ours, µs") == ["10.03", "10.50", "12.00"]
+    assert column(page, "timings", "Timed by")[:2] == ["one short burst", "the leaders' race, in full rounds"]
     assert plotted(page, "#trials-chart")[1] == [None, *(trial.time_us for trial in TRIALS)]
     assert plotted(page, "#convergence-chart")[0][-1] == 0
     assert plotted(page, "#knobs-chart")[0] == ["tile_m", "stages"]
-    assert "1 of them replayed" in page.inner_text("#searches-note")
-    page.select_option("#search", label="16×4096×4096 bf16 (replayed)")
+    page.select_option("#search", label="16×4096×4096 bf16 · replayed")
     assert plotted(page, "#trials-chart")[1] == [TRIALS[0].time_us]
-    page.select_option("#search", index=0)
 
 
-def test_two_runs_are_compared(page):
-    verdict = "1 regression and 0 improvements, on 3 shared problems; that run was timed in another way"
-    assert page.inner_text("#verdict") == verdict
-    assert cells(page, "changes") == [["512×4096×4096 bf16", GROUP, "slower", "50.00", "100.0", "+100%", "3.0%"]]
+@at_both_widths
+def test_every_view_fits_the_window_and_keeps_users_text_as_text(page):
+    for view in VIEWS:
+        visit(page, view=view)
+        assert page.get_attribute("#view", "data-name") == view
+        assert any(text in page.text_content("#view") for text in (LABEL, GROUP)), view
+        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"], view
+        assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 3]
+    visit(page, view="searches")
+    page.evaluate("Plotly.Fx.hover('trials-chart', [{ curveNumber: 3, pointNumber: 0 }])")
+    assert LABEL[:90] in page.locator("#trials-chart .hovertext").text_content()
+
+
+def test_text_from_the_address_stays_text(page):
+    visit(page, **dict.fromkeys(["view", "run", "words", "group", "dtype", "m", "only", "sort", "rows"], LABEL))
+    assert page.text_content(".notice") == f"This page has no run “{LABEL}”, so it shows another."
+    assert (page.input_value("#words"), page.text_content("#group :checked")) == (LABEL, f"{LABEL} (none)")
+    for view, name in [("comparison", "baseline"), ("searches", "search")]:
+        visit(page, view=view, **{name: LABEL})
+        assert f"no {name} “{LABEL}”" in page.text_content(".notice")
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
 
 
 def test_a_run_with_no_peer_on_an_unknown_card_claims_nothing(page):
-    page.select_option("#run", index=2)
-    assert page.inner_text("h1") == "No problem of this run was raced against a peer"
-    assert "not finite" in page.inner_text("#tiles")
-    assert "no roof is drawn" in page.inner_text("#roofline-note")
+    page.select_option("#run", index=len(EARLIER) + 1)
+    assert page.inner_text("h1") == "No problem here was raced against a peer"
+    assert tile(page, "Error over torch's") == "1 wrong"
     assert not {"Weights", "Comparison"} & {*page.locator("nav a").all_inner_texts()}
+    follow(page, "Roofline")
+    assert "no roof is drawn" in page.inner_text("#view")
+    follow(page, "Step time")
+    assert page.text_content("h1") == "A step spends 2.00 µs in these GEMMs. "
 
 
-def test_it_fits_a_narrow_window(page):
-    size = page.viewport_size
-    page.set_viewport_size({"width": 420, "height": 800})
-    page.wait_for_function("() => document.documentElement.scrollWidth <= 420", timeout=60_000)
-    page.set_viewport_size(size)
+def test_tuned_records_have_a_summary_but_no_step(page):
+    visit(page, view="runs")
+    follow(page, "tuned records")
+    assert page.text_content("h1") == "The median problem runs at 2.29× the speed of torch. None loses."
+    assert "Step time" not in page.locator("nav a").all_inner_texts()
+
+
+@on_a_phone
+def test_a_phone_shows_the_times_and_nothing_covers_a_column(page):
+    follow(page, "Problems")
+    cells = page.locator("#problems tbody tr").first.locator("td")
+    assert [cells.nth(index).inner_text() for index in (1, 2, 3)] == ["12.00", "24.00", "2.00×"]
+    assert all(is_on_screen(cells.nth(index)) for index in range(4))
+    cells.nth(4).evaluate("cell => cell.scrollIntoView({ inline: 'start', block: 'nearest' })")
+    assert is_on_screen(cells.nth(4))
+
+
+@on_a_phone
+def test_a_swipe_over_a_chart_scrolls_the_page_and_a_tap_names_a_point(page):
+    visit(page, view="roofline")
+    dot = page.locator("#roofline-chart .scatterlayer .point").first.bounding_box()
+    x, y = dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2
+    page.touchscreen.tap(x, y)
+    assert "1×4096×4096 bf16" in page.text_content("#roofline-chart .hovertext")
+    finger = page.context.new_cdp_session(page)
+    for kind, rise in [("touchStart", 0), *(("touchMove", rise) for rise in range(30, 180, 30))]:
+        finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x + 40, "y": y - rise}]})
+    finger.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function("() => scrollY > 80")
+
+
+def test_with_no_run_the_page_gives_the_command_to_run_next(opening):
+    with opening(Sources(traces=TRACES)) as page:
+        assert page.locator("code").all_inner_texts() == [f"tilewright {it} 16x4096x4096" for it in ("tune", "bench")]
+        assert (page.locator("nav a").all_inner_texts(), page.faults) == (["Summary", "Searches"], [])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tilewright.kernels.errors import ArgumentError
-from tilewright.results.dashboard.sources import gather
+from tilewright.results.dashboard.sources import NEXT_STEP, gather
 from tilewright.results.files import publish
 from tilewright.results.home import SHIPPED, Home
 from tilewright.tuner.tables import remark
@@ -31,8 +31,12 @@ def dashboard(
     publish(output, render(sources).encode())
     if not sources.all_runs:
         remark("There is no run or tuned record, of yours or shipped, so the page shows no speed-ups.")
+        remark(NEXT_STEP)
     elif sources.shipped_runs and not shipped:
         remark(f"You have no runs yet, so this shows the shipped ones, from an {sources.all_runs[0].gpu.name}.")
+        remark(NEXT_STEP)
+    if sources.runs_left_out:
+        remark(f"The page holds the latest {len(sources.runs)} runs, and leaves out {sources.runs_left_out}.")
     print(output)
     if show:
         webbrowser.open(output.resolve().as_uri())

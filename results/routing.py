@@ -1,0 +1,16 @@
+"""The group sizes that a grouped problem is measured with. A `Problem` holds only their number and their sum."""
+
+import numpy as np
+
+from tilewright.kernels.problem import Grouping, Problem
+
+_K_GROUP_STEP = 16  # torch's grouped kernel asserts that each part of K is aligned
+
+
+def group_ends(problem: Problem) -> list[int]:
+    """Uneven groups, as routing gives them. Stored runs were timed with these, so they must not change."""
+    rng = np.random.default_rng(0)
+    weights = rng.uniform(0.1, 1.1, problem.batch)
+    total, step = (problem.m, 1) if problem.grouping is Grouping.M else (problem.k, _K_GROUP_STEP)
+    ends = step * rng.multinomial(total // step, weights / weights.sum()).cumsum()
+    return [*map(int, ends[:-1]), total]
