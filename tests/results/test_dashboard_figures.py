@@ -48,7 +48,7 @@ def test_an_expert_that_gets_no_rows_moves_no_bytes():
 
 def test_no_shipped_measurement_is_above_the_roofline():
     shares = [row["of_roof"] for run in Run.read_all(SHIPPED.runs) for row in run_view(run, None)["rows"]]
-    assert 0.85 < max(filter(None, shares)) < 0.95
+    assert 0.85 < max(filter(None, shares)) <= 1
 
 
 ERRORS = {

@@ -18,7 +18,7 @@ function lossesCard({ run, rows }) {
   return card("Where we lose",
     note(!peers ? "No peer was raced." : !losses.length ? sentences(`No problem is slower than ${peers}.`, narrowestWin(run, rows)) : sentences(
       `Slower than ${peers}, ${weighted ? "by the time lost over all calls" : "worst first"}.`,
-      !run.is_workload && "Dispatch runs torch on these.",
+      !run.is_workload && "Dispatch runs torch where it won.",
       slight > 0 && "Grey is within the race's noise.")),
     plainTable("losses", [
       PROBLEM_COLUMN,

@@ -16,7 +16,7 @@ function showWeights({ run, rows }) {
   if (!weights.length) return heading("No weight here was measured at several M");
   return [
     heading("Time against M, for each weight"),
-    note("A weight is N×K. Above, time on log scales; below, our speed-up over torch.",
+    note("A weight is N×K. Above, time; below, our speed-up over torch.",
       span("key ours", "ours"), peersOf(run).map(({ name }) => span(`key ${peerColour(name)}`, name))),
     div("grid", weights.slice(0, count).map(([weight, members], index) => card(shape(weight), weightChart(`weight-${index}`, run, members)))),
     weights.length > count && note(link({ rows: count + 2 * WEIGHTS_SHOWN }, `Show more of the ${weights.length} weights`)),
