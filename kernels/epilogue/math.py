@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.kernels.epilogue import value
+from tilewright.kernels.epilogue.value import Value, apply
 from tilewright.kernels.errors import EpilogueTypeError
 
 __all__ = [
@@ -13,8 +13,9 @@ __all__ = [
 
 
 def _apply(op: str, *operands: Any) -> Any:
-    if any(isinstance(operand, value.Value) for operand in operands):
-        return value.apply(op, *operands)
+    for operand in operands:
+        if isinstance(operand, Value):
+            return apply(op, *operands)
     from tilewright.kernels.epilogue import on_torch  # only here, since compile workers do without torch
 
     return on_torch.apply(op, *operands)
@@ -22,7 +23,7 @@ def _apply(op: str, *operands: Any) -> Any:
 
 def _unary(op: str, doc: str) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
-        return _apply(op, x)
+        return Value(x._tape, (op, x._place)) if isinstance(x, Value) else _apply(op, x)
 
     function.__name__, function.__qualname__, function.__doc__ = op, op, doc
     return function

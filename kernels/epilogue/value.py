@@ -1,109 +1,107 @@
-"""The stand-in for a run-time value that an epilogue computes with while it is traced."""
+"""The stand-in for a run-time value, which writes what is done to it on a tape.
 
-import zlib
+An epilogue runs on these at every call, so they do as little as they can. torch.compile traces this module too, and so
+guards whatever the epilogue reads.
+"""
+
 from numbers import Real
 from typing import Any, NoReturn
 
 from tilewright.kernels.epilogue.program import MAX_STEPS
 from tilewright.kernels.errors import EpilogueTypeError, EpilogueValueError
 
-_COMMUTATIVE = frozenset({"add", "mul", "minimum", "maximum", "eq", "ne"})
-_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_LOGICAL = frozenset({"mul", "minimum", "maximum"})  # on 1 and 0 these are and, and, or
+NEXT_NUMBER = -1  # in place of an operand: the first of the tape's numbers that no earlier operand took
+_MOST_PLACES = 64 * MAX_STEPS  # repeated and unused operations take a place, but are no step of the program
+
+
+class Tape:
+    """Operations, each a name and the places of its operands. None stands for an argument of the function."""
+
+    __slots__ = ("numbers", "operations")
+
+    def __init__(self) -> None:
+        self.operations: list[Any] = []
+        self.numbers: list[float] = []
+
+    def place_of(self, operand: Any) -> int:
+        if isinstance(operand, Value):
+            if operand._tape is not self:
+                raise EpilogueValueError(
+                    "Expected an epilogue to use its own arguments, but got one kept from another call."
+                )
+            return operand._place
+        if not isinstance(operand, (float, int, Real)):  # the first two are only quicker
+            advice = " Pass it to the epilogue as a named input." if hasattr(operand, "shape") else ""
+            raise EpilogueTypeError(f"Expected a number or a run-time value, but got {type(operand).__name__}.{advice}")
+        self.numbers.append(operand)
+        return NEXT_NUMBER
+
+
+def _operator(op: str, reflected: bool = False) -> Any:
+    def method(self: "Value", other: Any) -> "Value":
+        tape = self._tape
+        place = tape.place_of(other)
+        return Value(tape, (op, place, self._place) if reflected else (op, self._place, place))
+
+    return method
+
+
+def _comparison(op: str, reflected: bool = False) -> Any:
+    def method(self: "Value", other: Any) -> "Value":
+        return _condition(op, other, self) if reflected else _condition(op, self, other)
+
+    return method
+
+
+def _logical(op: str) -> Any:
+    def method(self: "Value", other: Any = False) -> "Value":
+        if not (_is_condition(self) and _is_condition(other)):
+            raise EpilogueTypeError(
+                "Expected comparisons around &, |, ^ and ~, but got a number. Compare it with 0 first."
+            )
+        return _condition(op, self, other)
+
+    return method
 
 
 class Value:
-    """One element of an accumulator or an input, or an operation on other values and constants."""
+    """One element of an accumulator or an input, or the result of an operation on other values and numbers."""
 
-    __slots__ = ("depth", "is_condition", "op", "operands", "rank")
+    __slots__ = ("_place", "_tape")
     __array_ufunc__ = None  # so that NumPy's scalars leave `scalar * value` to this class
 
-    def __init__(self, op: str, operands: "tuple[Value | float, ...]" = (), is_condition: bool = False) -> None:
-        self.op, self.operands, self.is_condition = op, operands, is_condition
-        self.depth: int = max((each.depth + 1 for each in operands if isinstance(each, Value)), default=0)
-        # The same for the same formula, in any process and whatever the inputs are called.
-        self.rank: int = zlib.crc32(repr((op, *map(_rank, operands))).encode())
-        if self.depth > MAX_STEPS:
+    def __init__(self, tape: Tape, operation: tuple[Any, ...] | None = None) -> None:
+        self._tape = tape
+        self._place = place = len(tape.operations)
+        tape.operations.append(operation)
+        if place > _MOST_PLACES:
             raise EpilogueValueError(f"Expected an epilogue of at most {MAX_STEPS} operations, but got more.")
 
     def __repr__(self) -> str:
         return "<run-time value>"
 
-    def __add__(self, other: Any) -> "Value":
-        return apply("add", self, other)
-
-    def __sub__(self, other: Any) -> "Value":
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Any) -> "Value":
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Any) -> "Value":
-        unchanged = isinstance(other, Real) and other == 1 and not self.is_condition
-        return self if unchanged else apply("mul", self, other)
-
-    def __truediv__(self, other: Any) -> "Value":
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Any) -> "Value":
-        return apply("div", other, self)
-
-    def __pow__(self, other: Any) -> "Value":
-        """The general power costs dozens of instructions, so the usual exponents avoid it."""
-        match as_operand(other):
-            case Value():
-                pass
-            case 1 | 2 | 3 | 4 as exponent:
-                return self if exponent == 1 else self ** (exponent - 1) * self
-            case -1 | -2 as exponent:
-                return 1 / self**-exponent
-            case 0.5 | -0.5 as exponent:
-                return apply("sqrt" if exponent > 0 else "rsqrt", self)
-        return apply("pow", self, other)
-
-    def __rpow__(self, other: Any) -> "Value":
-        return apply("pow", other, self)
+    # `graph.py` simplifies "times" and "power" where their second operand is a constant.
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("times")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("pow", reflected=True)
+    __lt__, __gt__ = _comparison("lt"), _comparison("lt", reflected=True)
+    __le__, __ge__ = _comparison("le"), _comparison("le", reflected=True)
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __and__ = __rand__ = _logical("mul")
+    __or__ = __ror__ = _logical("maximum")
+    __xor__ = __rxor__ = _logical("ne")
+    __invert__ = _logical("eq")
 
     def __neg__(self) -> "Value":
-        return apply("neg", self)
+        return Value(self._tape, ("neg", self._place))
 
     def __pos__(self) -> "Value":
         return self
 
     def __abs__(self) -> "Value":
-        return apply("abs", self)
-
-    def __lt__(self, other: Any) -> "Value":
-        return apply("lt", self, other)
-
-    def __le__(self, other: Any) -> "Value":
-        return apply("le", self, other)
-
-    def __gt__(self, other: Any) -> "Value":
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Any) -> "Value":
-        return apply("le", other, self)
-
-    def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
-        return apply("eq", self, other)
-
-    def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
-        return apply("ne", self, other)
-
-    def __and__(self, other: Any) -> "Value":
-        return _logical("mul", self, other)
-
-    def __or__(self, other: Any) -> "Value":
-        return _logical("maximum", self, other)
-
-    def __xor__(self, other: Any) -> "Value":
-        return _logical("ne", self, other)
-
-    def __invert__(self) -> "Value":
-        return _logical("eq", self, False)
-
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+        return Value(self._tape, ("abs", self._place))
 
     def __bool__(self) -> NoReturn:
         raise EpilogueTypeError(
@@ -126,37 +124,41 @@ class Value:
         raise AttributeError(f"A run-time value has no {name!r}: use operators and ops.math", name=name, obj=self)
 
 
-def apply(op: str, *given: Any) -> Value:
-    operands = list(map(as_operand, given))
-    if op in _COMMUTATIVE:
-        operands.sort(key=_rank)
-    on_conditions = all(map(_is_condition, given))
-    if op == "add" and on_conditions:
-        raise EpilogueTypeError("Expected | between two conditions, but got +, which torch would not treat as a sum.")
-    return Value(op, tuple(operands), is_condition=op in _COMPARISONS or (on_conditions and op in _LOGICAL))
+class Condition(Value):
+    """The result of a comparison: 1 or 0."""
+
+    __slots__ = ()
+
+    def _plus(self, other: Any) -> Value:
+        if _is_condition(other):
+            raise EpilogueTypeError(
+                "Expected | between two conditions, but got +, which torch would not treat as a sum."
+            )
+        return apply("add", self, other)
+
+    def _times(self, other: Any) -> Value:
+        return apply("mul", self, other)
+
+    __add__ = __radd__ = _plus
+    __mul__ = __rmul__ = _times
 
 
-def as_operand(given: Any) -> Value | float:
-    if isinstance(given, Value):
-        return given
-    if isinstance(given, Real):
-        return float(given)
-    advice = " Pass it to the epilogue as a named input." if hasattr(given, "shape") else ""
-    raise EpilogueTypeError(f"Expected a number or a run-time value, but got {type(given).__name__}.{advice}")
+def apply(op: str, *operands: Any) -> Value:
+    """One operation, of whose operands at least one is a `Value`."""
+    is_logical = op in ("mul", "minimum", "maximum") and _is_condition(operands[0]) and _is_condition(operands[1])
+    return _written(Condition if is_logical else Value, op, operands)
 
 
-def _logical(op: str, *given: Any) -> Value:
-    if not all(map(_is_condition, given)):
-        raise EpilogueTypeError("Expected comparisons around &, |, ^ and ~, but got a number. Compare it with 0 first.")
-    return apply(op, *given)
+def _condition(op: str, *operands: Any) -> Value:
+    return _written(Condition, op, operands)
+
+
+def _written(kind: type[Value], op: str, operands: tuple[Any, ...]) -> Value:
+    for operand in operands:
+        if isinstance(operand, Value):
+            tape = operand._tape
+    return kind(tape, (op, *[tape.place_of(operand) for operand in operands]))
 
 
 def _is_condition(given: Any) -> bool:
-    return given.is_condition if isinstance(given, Value) else isinstance(given, bool)
-
-
-def _rank(operand: Value | float) -> tuple[int, int, str]:
-    """An order for the operands of commutative operations: the accumulator's side first, and constants last."""
-    if isinstance(operand, Value):
-        return -operand.depth, 0 if operand.op.startswith("acc") else operand.rank, operand.op
-    return 1, 0, repr(operand)
+    return isinstance(given, (Condition, bool))

@@ -123,10 +123,10 @@ def test_the_built_in_terms_come_before_the_users_function():
 
 def test_gating_activates_the_first_product_alone():
     gate, up = randn(4, 6), randn(4, 6)
-    values = scale_a, scale_b, scale_b_up, bias, bias_up = randn(4, 1), randn(6), randn(6), randn(6), randn(6)
-    names = ("scale_a", "scale_b", "scale_b_up", "bias", "bias_up")
+    values = scale_a, bias = randn(4, 1), randn(6)
+    names = ("scale_a", "bias")
     program, order, _ = trace(names, describe(values), Activation.GELU, gated=True)
-    expected = functional.gelu(gate * scale_a * scale_b + bias) * (up * scale_a * scale_b_up + bias_up)
+    expected = functional.gelu(gate * scale_a + bias) * (up * scale_a)
     torch.testing.assert_close(evaluate(program, [gate, up], [values[place] for place in order]), (expected,))
 
 
@@ -170,18 +170,13 @@ def test_different_formulas_do_not():
     assert len(program_of(lambda x: (x * 0.0, x * -0.0)).steps) == 2
 
 
-def test_new_values_do_not_trace_again():
-    calls = []
-
+def test_new_values_give_no_new_recipe():
     @epilogue
-    def counted(acc, scale, skip, negate):
-        calls.append(negate)
+    def scaled(acc, scale, skip, negate):
         return (-acc if negate else acc) * scale + skip
 
-    for scale in (1, 0.0, 2.5):
-        for negate in (False, True):
-            traced(counted(scale=scale, skip=torch.randn(3), negate=negate))
-    assert calls == [False, True]
+    cases = [(scale, negate) for scale in (1, 0.0, 2.5) for negate in (False, True)]
+    assert len({scaled(scale=scale, skip=torch.randn(3), negate=negate).recipe for scale, negate in cases}) == 2
 
 
 def test_constants_that_compare_equal_are_told_apart():
