@@ -3,14 +3,16 @@
 import gzip
 import json
 import math
+import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypedDict, TypeVar
 
 from tilewright.kernels import atomic_write
 from tilewright.kernels.errors import ArgumentError, StoreError
@@ -46,12 +48,6 @@ def check_times(value: Any, /, *names: str, **others_us: float) -> None:
             raise ArgumentError(f"Expected {name} to be a positive number, but got {time_us!r}.")
 
 
-def check_types(value: Any, **types: Any) -> None:
-    for name, expected in types.items():
-        if not isinstance(found := getattr(value, name), expected):
-            raise ArgumentError(f"Expected {name} to be {getattr(expected, '__name__', expected)}, but got {found!r}.")
-
-
 def check_noise(noise: float) -> None:
     if not (isinstance(noise, int | float) and 0 <= noise < math.inf):
         raise ArgumentError(f"Expected noise to be a share of the time, zero or more, but got {noise!r}.")
@@ -81,9 +77,22 @@ def fields_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
-def build(kind: Callable[..., T], data: dict[str, Any], /, **parsed: Any) -> T:
-    """A dataclass from its JSON fields, with `parsed` in place of those that are not plain values."""
-    return kind(**data | parsed)
+def build(kind: type[T], data: dict[str, Any], /, **parsed: Any) -> T:
+    """A dataclass from its JSON fields, checked against its annotations. `parsed` has the nested values."""
+    return kind(**data | checked(kind, data, *parsed) | parsed)
+
+
+def checked(kind: type, data: dict[str, Any], /, *skipped: str) -> dict[str, Any]:
+    """The values of `data` that are fields of the dataclass. One of the wrong type raises `ValueError`."""
+    import msgspec  # loaded on first use, to keep the package's import quick
+
+    return msgspec.convert(data, _schema(kind, skipped))
+
+
+@cache
+def _schema(kind: type, skipped: tuple[str, ...]) -> Any:
+    types = {field.name: field.type for field in fields(kind) if field.name not in skipped}
+    return TypedDict(kind.__name__, types, total=False)  # type: ignore[operator]
 
 
 def to_text(value: Any) -> str:
@@ -127,6 +136,17 @@ def publish(path: Path, content: bytes) -> None:
         atomic_write.publish(path, content, fsync=True)
 
 
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """They are on disk when this returns. The caller holds other writers off."""
+    text = b"".join(line + b"\n" for line in lines)
+    with reporting("write", path), path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        torn = file.read(1) not in (b"", b"\n")  # a killed writer's last line must not swallow ours
+        file.write(b"\n" + text if torn else text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 class Document:
     """A dataclass that is one JSON file, compressed if the file's name ends in `.gz`."""
 
@@ -144,16 +164,19 @@ class Document:
     def write(self, path: Path) -> Path:
         if is_file(path):
             self._refuse_newer(path)
-        data = json.loads(to_text({"kind": self.KIND, "format": self.FORMAT, **fields_of(self)}))
+        line = self.to_line()
         if path.suffix == ".gz":
-            publish(path, gzip.compress(to_text(data).encode(), mtime=0))
+            publish(path, gzip.compress(line.encode(), mtime=0))
         else:
-            publish(path, json.dumps(data, indent=1).encode() + b"\n")
+            publish(path, json.dumps(json.loads(line), indent=1).encode() + b"\n")
         return path
 
     def save(self, folder: Path) -> Path:
         """Writes under the document's own name."""
         return self.write(folder / self.file_name)
+
+    def to_line(self) -> str:
+        return to_text({"kind": self.KIND, "format": self.FORMAT, **fields_of(self)})
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,4 +1,4 @@
-"""A whole store at once: which records serve and why the others do not, as a table, exported or pruned."""
+"""All the lines of a store: which records serve and why the others do not, as findings, a table or an export."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,37 +6,38 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.kernels.errors import SetupError, StoreError
+from tilewright.kernels.errors import SetupError
 from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.kernels.runtime import driver
-from tilewright.results.files import publish, reporting
+from tilewright.kernels.runtime import driver, identity
+from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.kernels.runtime.identity import Verdict
+from tilewright.results.lines import Line, LineFile, intact
 from tilewright.results.record import Key, Record
-from tilewright.results.store import Line, Store, intact
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Status(StrEnum):
+class RecordStatus(StrEnum):
     SERVING = "serving"
-    STALE = "stale"  # serving, but measured on other kernels
+    STALE = "stale"  # serving, but its kernel has changed since it was measured
+    UNVERIFIED = "unverified"  # serving, but whether its kernel has changed cannot be told here
     REPLAYED = "replayed"
     SUPERSEDED = "superseded"  # its key has a better record
     UNUSABLE = "unusable"  # its config is illegal, or of another release
     DAMAGED = "damaged"
 
 
-IN_USE = frozenset({Status.SERVING, Status.STALE})
+IN_USE = frozenset({RecordStatus.SERVING, RecordStatus.STALE, RecordStatus.UNVERIFIED})
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     line: Line
-    status: Status
+    status: RecordStatus
     reason: str = ""
 
 
@@ -50,29 +51,50 @@ def known_cards() -> dict[str, Gpu]:
 
 
 def examine(lines: list[Line]) -> list[Finding]:
-    """A finding for each line, in order."""
+    """A finding for each line, in order. Nothing is compiled, so none is stale or unverified."""
     findings = []
-    rivals: dict[tuple[Key, bool], list[tuple[Record, Line]]] = defaultdict(list)
+    by_key: dict[tuple[Key, bool], list[tuple[Record, Line]]] = defaultdict(list)
     for line in lines:
         if not (record := line.record):
-            findings.append(Finding(line, Status.DAMAGED, line.damage or ""))
+            findings.append(Finding(line, RecordStatus.DAMAGED, line.damage or ""))
         elif reason := record.why_unusable(known_cards().get(record.key.gpu)):
-            findings.append(Finding(line, Status.UNUSABLE, reason))
+            findings.append(Finding(line, RecordStatus.UNUSABLE, reason))
         else:
-            rivals[record.key, record.replayed].append((record, line))
-    for group in rivals.values():
-        (best, best_line), *others = sorted(group, key=lambda rival: rival[0].preference()) if group[1:] else group
+            by_key[record.key, record.replayed].append((record, line))
+    for group in by_key.values():
+        (best, best_line), *others = sorted(group, key=lambda pair: pair[0].preference()) if group[1:] else group
         if best.replayed:
-            findings.append(Finding(best_line, Status.REPLAYED, "it comes from a recorded sweep"))
-        elif best.stale:
-            findings.append(Finding(best_line, Status.STALE, "the kernels have changed since it was measured"))
+            findings.append(Finding(best_line, RecordStatus.REPLAYED, "it comes from a recorded sweep"))
         else:
-            findings.append(Finding(best_line, Status.SERVING))
-        findings += (Finding(line, Status.SUPERSEDED, f"line {best_line.number} is preferred") for _, line in others)
+            findings.append(Finding(best_line, RecordStatus.SERVING))
+        findings += (
+            Finding(line, RecordStatus.SUPERSEDED, f"line {best_line.number} is preferred") for _, line in others
+        )
     return sorted(findings, key=lambda finding: finding.line.number)
 
 
-def survey(store: Store) -> list[tuple[Record, Status]]:
+def verify_kernels(findings: list[Finding], cubins: CubinCache) -> list[Finding]:
+    """The same findings, with each serving record's kernel compiled and compared with the one that was measured."""
+    cards = known_cards()
+    measured = {
+        finding.line.number: record.measured_on(cards[record.key.gpu])
+        for finding in findings
+        if finding.status is RecordStatus.SERVING and (record := finding.line.record) and record.key.gpu in cards
+    }
+    verdicts = dict(zip(measured, identity.verify(list(measured.values()), cubins), strict=True))
+
+    def verified(finding: Finding) -> Finding:
+        verdict = verdicts.get(finding.line.number, Verdict.UNVERIFIED)
+        if finding.status is not RecordStatus.SERVING or verdict is Verdict.SAME:
+            return finding
+        if verdict is Verdict.CHANGED:
+            return Finding(finding.line, RecordStatus.STALE, "its kernel has changed since it was measured")
+        return Finding(finding.line, RecordStatus.UNVERIFIED, "its kernel cannot be rebuilt here as it was measured")
+
+    return list(map(verified, findings))
+
+
+def survey(store: LineFile) -> list[tuple[Record, RecordStatus]]:
     """Every record with its status, those of one weight together by rising M."""
     lines = store.lines()
     intact(store.path, lines)
@@ -85,7 +107,7 @@ def _place(record: Record) -> tuple[Any, ...]:
     return key.gpu, problem.dtype, problem.n, problem.k, problem.m, record.to_line()
 
 
-def to_row(record: Record, status: Status) -> dict[str, Any]:
+def to_row(record: Record, status: RecordStatus) -> dict[str, Any]:
     key = {name: str(value) if isinstance(value, StrEnum) else value for name, value in record.key.to_json().items()}
     return key | {
         "config": str(record.config),
@@ -101,50 +123,22 @@ def to_row(record: Record, status: Status) -> dict[str, Any]:
 
 
 _OUTCOME = ("config", "time_us", "torch_us", "speedup", "winner", "noise", "status", "fingerprint", "measured_at")
-COLUMNS = (*Key("", Problem.of(1, 1, 1)).to_json(), *_OUTCOME)
+_KEY = tuple(Key("", Problem.of(1, 1, 1)).to_json())
 
 
-def to_dataframe(store: Store) -> "pd.DataFrame":
-    import pandas as pd
+def columns(rows: Iterable[dict[str, Any]]) -> list[str]:
+    """A field that a key leaves out at its default gets a column only if some record sets it."""
+    names = dict.fromkeys([*_KEY, *(name for row in rows for name in row if name not in _OUTCOME)])
+    return [*names, *_OUTCOME]
 
-    frame = pd.DataFrame([to_row(*pair) for pair in survey(store)], columns=list(COLUMNS))
-    return frame.astype({"sm_limit": "Int64", "torch_us": float, "speedup": float})
+
+def to_dataframe(surveyed: list[tuple[Record, RecordStatus]]) -> "pd.DataFrame":
+    import pandas as pd  # it is too slow to import for a lookup
+
+    rows = [to_row(*pair) for pair in surveyed]
+    return pd.DataFrame(rows, columns=columns(rows)).astype({"sm_limit": "Int64", "torch_us": float, "speedup": float})
 
 
 def export_text(records: Iterable[Record]) -> str:
     """Sorted and without repeats, so that equal sets of records give equal files."""
     return "".join(f"{line}\n" for line in dict.fromkeys(place[-1] for place in sorted(map(_place, records))))
-
-
-def export(records: list[Record], path: Path, *, overwrite: bool = False) -> None:
-    """Refuses a file that holds anything that would be lost, unless `overwrite`, and always one of a newer format."""
-    text = export_text(records)
-    kept = set(text.splitlines())
-    lost = [line for line in Store(path).lines() if not line.record or line.record.to_line() not in kept]
-    if lost and not overwrite:
-        raise StoreError(
-            f"{path} holds lines that the export lacks ({len(lost)}, from line {lost[0].number}). "
-            "Add to it with `tilewright store merge --store`, or replace it with --force."
-        )
-    publish(path, text.encode())
-
-
-def removed_path(store: Store) -> Path:
-    return store.path.with_name(f"{store.path.name}.pruned")
-
-
-def prune(store: Store, unwanted: set[Status]) -> list[Finding]:
-    """Moves the lines with these statuses to the end of `removed_path`, and returns them."""
-    removed: list[Finding] = []
-
-    def edit(lines: list[Line]) -> list[bytes]:
-        findings = examine(lines)
-        removed.extend(finding for finding in findings if finding.status in unwanted)
-        if removed:
-            with reporting("write", removed_path(store)), removed_path(store).open("ab") as file:
-                file.writelines(finding.line.text + b"\n" for finding in removed)
-        return [finding.line.text for finding in findings if finding.status not in unwanted]
-
-    if store.path.exists():
-        store.rewrite(edit)
-    return removed

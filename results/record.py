@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ConfigError
-from tilewright.kernels.family import fingerprint, why_illegal
+from tilewright.kernels.family import why_illegal
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.results.files import build, check_noise, check_times, check_types, fields_of, now, to_text
+from tilewright.kernels.runtime.identity import Measured, compiler_in
+from tilewright.results.files import build, check_noise, check_times, checked, fields_of, now, to_text
 
 FORMAT = 1
 
@@ -24,15 +25,12 @@ class Key:
     batch_invariant: bool = False
     sm_limit: int | None = None
 
-    def __post_init__(self) -> None:
-        check_types(self, gpu=str, batch_invariant=bool, sm_limit=int | None)
-
     def with_m(self, m: int) -> Self:
         return replace(self, problem=self.problem.with_m(m))
 
     @property
     def slug(self) -> str:
-        """A name for this key's files and studies."""
+        """A name for this key's files and studies. A later field of `Problem` changes it only where that is set."""
         problem, digest = self.problem, sha256(to_text(self).encode()).hexdigest()[:12]
         return f"{problem.m}x{problem.n}x{problem.k}-{problem.dtype}-{digest}"
 
@@ -44,7 +42,7 @@ class Key:
     def from_json(cls, data: dict[str, Any]) -> Self:
         problem = dict(data)
         options = {name: problem.pop(name) for name in ("gpu", "batch_invariant", "sm_limit")}
-        return cls(problem=read_problem(problem), **options)
+        return build(cls, options, problem=read_problem(problem))
 
     def allows(self, config: Config) -> bool:
         """Whether its options leave this config open."""
@@ -66,17 +64,26 @@ class Key:
         return f"{self.label} on {self.gpu}"
 
 
+@dataclass(frozen=True)
+class _PlainFields:
+    """The stored fields of a problem that `Problem.from_json` takes as they come."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    a_aligned: bool
+    b_aligned: bool
+    out_aligned: bool
+    block_scaled: bool
+
+
 def read_problem(data: dict[str, Any]) -> Problem:
-    problem = Problem.from_json(data)
-    check_types(problem, m=int, n=int, k=int, batch=int)
-    check_types(problem, a_aligned=bool, b_aligned=bool, out_aligned=bool, block_scaled=bool)
-    return problem
+    return Problem.from_json(data | checked(_PlainFields, data))
 
 
 def read_gpu(data: dict[str, Any]) -> Gpu:
-    gpu = Gpu(**data)
-    check_types(gpu, name=str, capability=int, sm_count=int, smem_per_sm_bytes=int)
-    return gpu
+    return build(Gpu, data)
 
 
 @dataclass(frozen=True)
@@ -115,18 +122,15 @@ class Record:
     time_us: float
     torch_us: float | None  # None where torch was not raced
     noise: float = 0.0  # the spread between rounds, as a share of the time
-    fingerprint: str | None = None  # of the kernels that were measured; by default, this release's
+    fingerprint: str = ""  # of the machine code and the launches that were measured
     versions: dict[str, str] = field(default_factory=dict, hash=False)
     measured_at: str = field(default_factory=now)
     replayed: bool = False  # looked up in a recorded sweep, so no measurement of any machine in use
 
     def __post_init__(self) -> None:
-        if self.fingerprint is None and not isinstance(self.config, ForeignConfig):
-            object.__setattr__(self, "fingerprint", fingerprint(self.config.family))
-        check_types(self, time_us=int | float, fingerprint=str, versions=dict, measured_at=str, replayed=bool)
         check_times(self, "time_us", "torch_us")
         check_noise(self.noise)
-        for name in ("time_us", "torch_us", "noise"):  # a tool that rewrites 10.0 as 10 has not made another record
+        for name in ("time_us", "torch_us", "noise"):  # 10 and 10.0 must give the same line
             if isinstance(number := getattr(self, name), int):
                 object.__setattr__(self, name, float(number))
 
@@ -139,10 +143,8 @@ class Record:
         """torch's time over ours."""
         return self.torch_us and self.torch_us / self.time_us
 
-    @property
-    def stale(self) -> bool:
-        """Measured on other kernels than this release's. It keeps serving while its config is legal."""
-        return isinstance(self.config, ForeignConfig) or self.fingerprint != fingerprint(self.config.family)
+    def measured_on(self, gpu: Gpu) -> Measured:
+        return Measured(self.config, self.key.problem, gpu, self.fingerprint)
 
     def why_unusable(self, gpu: Gpu | None) -> str | None:
         """Why dispatch skips this record. Legality depends on the card, so it is not judged without one."""
@@ -151,8 +153,11 @@ class Record:
         return why_illegal(self.config, self.key.problem, gpu) if gpu else None
 
     def preference(self) -> tuple[bool, float, str]:
-        """Sorts the records of a key, best first. It is a total order, so the order of reading never matters."""
-        return self.stale, self.time_us, self.to_line()
+        """Sorts the records of a key, best first. It is a total order, so the order of reading never matters.
+
+        A fingerprint that names no compiler is of the first release's kernels, whose times yield to later ones.
+        """
+        return compiler_in(self.fingerprint) is None, self.time_us, self.to_line()
 
     def to_line(self) -> str:
         return to_text({"format": FORMAT, **fields_of(self)})
@@ -164,4 +169,4 @@ class Record:
         if unknown := data.keys() - stored.keys():
             raise ValueError(f"it has an unknown field {min(unknown)!r}")
         key, config = Key.from_json(data["key"]), read_config(data["config"])
-        return build(cls, stored, key=key, config=config, fingerprint=str(data["fingerprint"]))
+        return build(cls, stored, key=key, config=config)

@@ -11,8 +11,9 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
-from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now
-from tilewright.results.record import read_config, read_gpu, read_problem
+from tilewright.kernels.runtime.identity import Measured
+from tilewright.results.files import Document, build, check_noise, check_times, fields_of, now
+from tilewright.results.record import ForeignConfig, Key, read_config, read_gpu, read_problem
 
 _ERRORS = ("error", "torch_error")
 
@@ -28,7 +29,7 @@ class Measurement:
     no_pdl_us: float | None = None  # ours, with dependent launch off
     torch_us: float | None = None
     cublaslt_us: float | None = None  # the best of its proposals
-    others_us: dict[str, float] = field(default_factory=dict, hash=False)  # further contestants, by name
+    others_us: dict[str, float] = field(default_factory=dict, hash=False)  # further peers, by name
     noise: float = 0.0  # the spread between rounds, as a share of the time
     error: float | None = None  # relative, against a reference of higher precision
     torch_error: float | None = None
@@ -39,7 +40,6 @@ class Measurement:
     def __post_init__(self) -> None:
         if (self.time_us is None) == (self.unsupported is None):
             raise ArgumentError(f"Expected either a time for {self.problem} or the reason why it is unsupported.")
-        check_types(self, group=str, count=int, origin=str, others_us=dict, unsupported=str | None)
         check_times(self, "time_us", "no_pdl_us", "torch_us", "cublaslt_us", **self.others_us)
         check_noise(self.noise)
 
@@ -121,11 +121,19 @@ class Run(Document):
     measurements: tuple[Measurement, ...]
     method: str = ""  # how the times were taken, in a sentence
     versions: dict[str, str] = field(default_factory=dict, hash=False)
-    fingerprints: dict[str, str] = field(default_factory=dict, hash=False)  # by family
+    fingerprints: dict[str, str] = field(default_factory=dict, hash=False)  # of each row's config, by `row_name`
     measured_at: str = field(default_factory=lambda: now("microseconds"))  # it names the file, so it must differ
 
-    def __post_init__(self) -> None:
-        check_types(self, label=str, method=str, versions=dict, fingerprints=dict, measured_at=str)
+    def row_name(self, row: Measurement) -> str:
+        return Key(self.gpu.name, row.problem).slug
+
+    def measured(self) -> list[Measured]:
+        """The rows that timed a config of this release."""
+        return [
+            Measured(row.config, row.problem, self.gpu, self.fingerprints.get(self.row_name(row), ""))
+            for row in self.measurements
+            if row.config and row.time_us and not isinstance(row.config, ForeignConfig)
+        ]
 
     def groups(self) -> dict[str, list[Measurement]]:
         """In order of first appearance."""

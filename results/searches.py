@@ -8,7 +8,7 @@ from typing import Any, Self
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.gpu import Gpu
-from tilewright.results.files import Document, build, check_noise, check_times, check_types, fields_of, now
+from tilewright.results.files import Document, build, check_noise, check_times, fields_of, now
 from tilewright.results.record import ForeignConfig, Key, read_config, read_gpu
 
 
@@ -22,7 +22,6 @@ class Trial:
     def __post_init__(self) -> None:
         if (self.time_us is None) == (self.failure is None):
             raise ArgumentError(f"Expected either a time or a failure, but got {self.time_us} and {self.failure!r}.")
-        check_types(self, failure=str | None)
         check_times(self, "time_us")
         if self.predicted_us is not None and not 0 < self.predicted_us < math.inf:
             object.__setattr__(self, "predicted_us", None)  # a model's way of having no opinion
@@ -46,7 +45,7 @@ class Sweep(Document):
 
     key: Key
     gpu: Gpu
-    fingerprint: str
+    fingerprint: str = ""  # of the first trial that has a time
     trials: tuple[Trial, ...] = ()  # timed once each
     raced: tuple[Trial, ...] = ()  # the leaders, timed again with torch among them
     torch_us: float | None = None
@@ -95,7 +94,6 @@ class Trace(Document):
     measured_at: str = field(default_factory=now)
 
     def __post_init__(self) -> None:
-        check_types(self, sampler=str, space_size=int, duration_s=int | float, replayed=bool, measured_at=str)
         check_times(self, "torch_us")
 
     def best_so_far_us(self) -> list[float | None]:

@@ -21,8 +21,9 @@ from tilewright.kernels.problem import Problem
 from tilewright.operators import baseline
 from tilewright.operators.form import torch_dtype
 from tilewright.results.record import Key
-from tilewright.tuner.measure import cublaslt, inductor, rig
+from tilewright.tuner.measure import harness
 from tilewright.tuner.measure.operand_sets import set_bytes, span_bytes
+from tilewright.tuner.measure.peers import cublaslt, inductor
 from tilewright.tuner.measure.reference import reference_bytes
 
 TORCH_US = 400.0
@@ -65,11 +66,11 @@ class FakeCard:
             from emulator import EmulatedDevice
 
             self.driver = EmulatedDevice(H100)
-        self._real_bind = emulated and rig.bind
+        self._real_bind = emulated and harness.bind
         torch.set_num_threads(1)
-        patch(rig, "bind", self._bind)
-        patch(rig, "sets_wanted", lambda problem: 3)
-        patch(rig, "rough_us", lambda problem: 200.0)
+        patch(harness, "bind", self._bind)
+        patch(harness, "sets_wanted", lambda problem: 3)
+        patch(harness, "rough_us", lambda problem, gpu: 200.0)
         patch(baseline, "bound", self._bound)
         patch(inductor, "binder", self._compiled)
         patch(cublaslt, "Proposals", partial(_Proposals, self))
@@ -119,7 +120,7 @@ class FakeCard:
         return self.alive
 
     def leave_room_for(self, problem, sets):
-        self.free = (reference_bytes(problem) + (2 * sets + 1) * set_bytes(problem)) / rig.USABLE_MEMORY
+        self.free = (reference_bytes(problem) + (2 * sets + 1) * set_bytes(problem)) / harness.USABLE_MEMORY
 
     def _bound(self, problem, slots):
         def run():

@@ -5,8 +5,8 @@ from fake_card import SCRIPT
 from tilewright.kernels.operands import operands
 from tilewright.kernels.plan import Kernel, Launch, Plan
 from tilewright.kernels.runtime.executable import Executable, bind
-from tilewright.tuner.measure import rig
-from tilewright.tuner.measure.card import Card
+from tilewright.tuner.measure import harness
+from tilewright.tuner.measure.context import CudaContext
 
 BODIES = {"traps": 'asm volatile("trap;");', "spins": "while (clock64() != never.clock) {}"}
 
@@ -23,6 +23,6 @@ def sabotaged_bind(config, problem, placement, device, cubins, **options):
     return Executable(Plan((Launch(bad, 1, (-1,)),)), list(operands(problem)), device, pdl=False)
 
 
-def open_card(index):
-    rig.bind = sabotaged_bind
-    return Card(index)
+def open_context(index):
+    harness.bind = sabotaged_bind
+    return CudaContext(index)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.tuner.flags import session_of
+from tilewright.tuner.search.samplers import DEFAULT_SAMPLER
+from tilewright.tuner.search.study import TRIALS
 from tilewright.tuner.tables import remark
-from tilewright.tuner.tuning.arguments import campaign_of
-from tilewright.tuner.tuning.effort import USUAL_EFFORT
-from tilewright.tuner.tuning.summary import COLUMNS, summary
+from tilewright.tuner.tuning.summary import COLUMNS, row, summary
 from tilewright.tuner.workloads.reading import Source, read_workloads
 
 if TYPE_CHECKING:
@@ -16,10 +17,10 @@ if TYPE_CHECKING:
 def tune(
     workload: Source,
     *,
-    trials: int = USUAL_EFFORT.trials,
+    trials: int = TRIALS,
     budget: float | str | None = None,
     retune: bool = False,
-    sampler: str = USUAL_EFFORT.sampler,
+    sampler: str = DEFAULT_SAMPLER,
     family: str | None = None,
     replay: bool = False,
     gpus: str | Sequence[int] | None = None,
@@ -33,8 +34,8 @@ def tune(
     """
     import pandas as pd
 
-    campaign = campaign_of(trials, budget, retune, sampler, family, replay, gpus, storage)
-    results = campaign.run(read_workloads(workload), progress)
-    if progress and results:
-        remark(summary(results))
-    return pd.DataFrame([result.row() for result in results], columns=COLUMNS)
+    session = session_of(trials, budget, retune, sampler, family, replay, gpus, storage)
+    rows = [row(*pair) for pair in session.run(read_workloads(workload), progress)]
+    if progress and rows:
+        remark(summary(rows))
+    return pd.DataFrame(rows, columns=COLUMNS)

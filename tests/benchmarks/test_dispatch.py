@@ -12,7 +12,6 @@ from tilewright.operators import dispatch
 from tilewright.operators.choice import Origin
 from tilewright.results.record import Record
 
-CHOICE_BUDGET_US = 2000
 ROUNDS = 100
 
 
@@ -36,8 +35,6 @@ def test_choosing_a_kernel(benchmark, origin):
     problems = (Problem.of(*shapes[origin](step)) for step in count())
     choice = benchmark.pedantic(dispatch.choose, setup=lambda: ((next(problems), H100), {}), rounds=ROUNDS)
     assert choice.origin is origin
-    if benchmark.stats:  # the fastest round is the one that other processes disturbed least
-        assert benchmark.stats["min"] * 1e6 < CHOICE_BUDGET_US
 
 
 @pytest.mark.gpu

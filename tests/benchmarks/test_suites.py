@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 
 from tilewright.tuner.bench.running import bench_each
-from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.workloads import read_workloads
 from tilewright.tuner.workloads.suites import SUITES
 
@@ -31,20 +31,20 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def worker():
-    with Worker() as worker:
-        yield worker
+def timer():
+    with SubprocessTimer() as timer:
+        yield timer
 
 
 @pytest.mark.gpu
 @pytest.mark.benchmark(timer=card_clock)
-def test_gemm(benchmark, worker, entry):
+def test_gemm(benchmark, timer, entry):
     def race():
-        (contest,) = bench_each(worker, [entry])
-        assert contest.own.time_us, contest.own.unsupported
-        _card_time_s[0] += contest.own.time_us / 1e6
-        return contest.own
+        (bench_row,) = bench_each(timer, [entry])
+        assert bench_row.own.time_us, bench_row.own.unsupported
+        _card_time_s[0] += bench_row.own.time_us / 1e6
+        return bench_row.own
 
     benchmark.group = entry.group
     measurement = benchmark.pedantic(race)  # one round, which is the median of the race's own
-    benchmark.extra_info["tilewright"] = {"gpu": asdict(worker.gpu), "measurement": measurement.to_json()}
+    benchmark.extra_info["tilewright"] = {"gpu": asdict(timer.gpu), "measurement": measurement.to_json()}

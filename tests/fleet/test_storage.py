@@ -6,7 +6,7 @@ import traceback
 import optuna
 import pytest
 
-from tilewright.kernels.errors import ArgumentError, StoreError
+from tilewright.kernels.errors import ArgumentError, SetupError, StoreError
 from tilewright.tuner.cli import main
 from tilewright.tuner.fleet import open_storage, parse_gpus
 from tilewright.tuner.fleet.storage import without_password
@@ -102,6 +102,12 @@ def test_a_server_that_is_down_is_named_without_the_password(closed_port, passwo
     with pytest.raises(StoreError, match=f"Cannot use postgresql://127.0.0.1:{closed_port}/x: .*refused") as raised:
         open_storage(f"postgresql://ann:{password}@127.0.0.1:{closed_port}/x")
     assert password not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_missing_driver_is_named_as_the_package_to_install(closed_port, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg2", None)
+    with pytest.raises(SetupError, match=r"pip install psycopg2-binary$"):
+        open_storage(f"postgresql://ann@127.0.0.1:{closed_port}/x")
 
 
 def test_a_refused_login_names_the_cause_and_not_the_password(postgres, password):

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -17,10 +16,11 @@ from pathlib import Path
 import optuna
 import pytest
 from optuna.trial import TrialState
+from waiting import wait_for
 
 import tilewright.operators as ops
 from tilewright.kernels.config import FamilyName
-from tilewright.kernels.family import family, fingerprint
+from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
 from tilewright.results.home import Home
@@ -32,7 +32,7 @@ from tilewright.tuner.fleet import open_storage
 PORTABLE = family(FamilyName.PORTABLE)  # its space is the quicker to enumerate in each new worker
 KEYS = [Key(H100.name, Problem.of(m, 264, 264)) for m in range(100, 106)]
 TUNE = ["tune", *(f"{key.problem.m}x264x264" for key in KEYS), "--replay", "--family", "portable", "--format", "json"]
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def sweep_into(folder, configs):
     home = Home.at(folder)
     for key in KEYS:
         trials = tuple(Trial(config, key.problem.m + 10.0 * abs(place - 2)) for place, config in enumerate(configs))
-        Sweep(key, H100, fingerprint(PORTABLE.name), trials, trials, torch_us=200.0).save(home.sweeps)
+        Sweep(key, H100, "", trials, trials, torch_us=200.0).save(home.sweeps)
     return home
 
 
@@ -59,12 +59,8 @@ class Stall:
         self._pipe = os.open(self._path, os.O_RDWR)
 
     def reader_among(self, pids):
-        deadline = time.monotonic() + PATIENCE_S
         try:
-            while not (reader := next(filter(self._is_reading, pids()), None)):
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
-            return reader
+            return wait_for(lambda: next(filter(self._is_reading, pids()), None))
         finally:
             self._aside.replace(self._path)
 
@@ -178,6 +174,6 @@ def test_a_killed_hosts_problem_is_taken_up_by_another(level, postgres, configs,
         stall.reader_among(lambda: children_of(victim.pid))
         survivors = [host(home) for home in others]
         victim.kill()
-        assert [each.wait(PATIENCE_S) for each in survivors] == [0, 0]
+        assert [each.wait(TIMEOUT_S) for each in survivors] == [0, 0]
     assert [winners(home) for home in others] == [expected_winners(configs)] * 2
     check_studies(open_storage(postgres), "silent for 30 s")

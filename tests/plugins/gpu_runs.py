@@ -5,12 +5,15 @@ from collections import Counter
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from tilewright.kernels.errors import SetupError
-from tilewright.kernels.family import GENERATED, fingerprint
-from tilewright.kernels.runtime import driver
+from tilewright.kernels.family import GENERATED, family
+from tilewright.kernels.problem import Problem
+from tilewright.kernels.runtime import driver, identity
+from tilewright.kernels.runtime.cache import CubinCache
 
 RECORD_FORMAT = 1
 _ON_GPU = ("on_gpu", True)  # a property of a test's reports, which is how it reaches xdist's controller
@@ -29,6 +32,15 @@ def why_no_gpu():
 
 def count_as_gpu_test(item):
     item.user_properties.append(_ON_GPU)
+
+
+def fingerprints(gpu):
+    """Of one kernel of each family, which dates the run: no single hash stands for all that the tests compile."""
+    problem = Problem.of(4096, 4096, 4096)
+    takers = [family(name) for name in GENERATED if not family(name).why_unsupported(problem, gpu)]
+    with TemporaryDirectory() as folder:
+        cubins = CubinCache(Path(folder))
+        return {it.name: identity.fingerprint(it.shortlist(problem, gpu)[0], problem, gpu, cubins) for it in takers}
 
 
 def pytest_addoption(parser):
@@ -70,7 +82,7 @@ class Recorder:
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "gpu": driver.describe(0).name,
             "driver": driver.driver_version(),
-            "fingerprints": {name: fingerprint(name) for name in GENERATED},
+            "fingerprints": fingerprints(driver.describe(0)),
             "level": session.config.getoption("test_level").name,
             "outcomes": Counter(self.outcomes.values()),
             "failed": sorted(test for test, outcome in self.outcomes.items() if outcome == "failed"),

@@ -73,8 +73,10 @@ DAMAGE = {
     "a negative time": (lambda line: line.replace(b":1.0,", b":-1.0,"), "positive number"),
     "a time of NaN": (lambda line: line.replace(b":1.0,", b":NaN,"), "positive number"),
     "torch's time in words": (lambda line: line.replace(b":12.0,", b':"12",'), "torch_us"),
+    "a flag in words": (lambda line: line.replace(b'"a_aligned":true', b'"a_aligned":"no"'), "a_aligned"),
+    "a limit in words": (lambda line: line.replace(b'"sm_limit":null', b'"sm_limit":"8"'), "sm_limit"),
     "an unknown dtype": (lambda line: line.replace(b'"bf16"', b'"bf17"'), "bf17"),
-    "a fractional size": (lambda line: line.replace(b'"m":16', b'"m":16.5'), "16.5"),
+    "a fractional size": (lambda line: line.replace(b'"m":16', b'"m":16.5'), "`int`, got `float`"),
     "a config by index": (lambda line: json.dumps(json.loads(line) | {"config": 3}).encode(), "a config is an object"),
     "endless nesting": (lambda line: b"[" * 100_000, "recursion"),
 }
@@ -131,8 +133,8 @@ def test_a_newer_format_is_refused_untouched(store, record, home):
         lambda: store.add(record(32)),
         lambda: store.merge([record(32)]),
         lambda: store.replace(record()),
-        lambda: inventory.prune(store, set(inventory.Status)),
-        lambda: inventory.export([record()], store.path, overwrite=True),
+        lambda: store.prune(inventory.examine),
+        lambda: store.export([record()], overwrite=True),
     ):
         with pytest.raises(NewerFormatError, match=r"in format 2, but this release reads up to format 1.*upgrade"):
             use()
@@ -161,6 +163,14 @@ def test_a_rewrite_that_fails_leaves_the_old_file(store, record, home, monkeypat
         store.replace(record(time_us=11.0))
     assert store.records() == [record()]
     assert list(home.glob(".*")) == []
+
+
+def test_a_pruned_line_survives_a_torn_one_before_it(store, record):
+    store.add(record(), loser := record(time_us=11.0))
+    store.pruned_path.write_text('{"format":1,"ke')
+    store.prune(lambda lines: inventory.examine(lines)[1:])
+    with pytest.warns(StoreWarning, match="line 1"):
+        assert (store.records(), Store(store.pruned_path).records()) == ([record()], [loser])
 
 
 def test_a_rewrite_keeps_a_link_and_the_permissions(store, record, tmp_path):

@@ -3,7 +3,7 @@
 import gzip
 import json
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -13,8 +13,9 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.problem import Grouping, Precision, Problem
-from tilewright.results import Key, Store
+from tilewright.results import Key, Record, Store
 from tilewright.results.files import NewerFormatError, StoreWarning
+from tilewright.results.inventory import RecordStatus, to_dataframe
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Sweep, Trace, Trial
 
@@ -37,8 +38,33 @@ def test_a_store_of_format_1_reads_and_serves(format1):
         (Key(CARD.name, grouped), HopperConfig(128, 128, 128, 4, 2), 40.0, 50.0, True),
     ]
     found = store.find(PLAIN, CARD)
-    assert (found.config, found.noise, found.stale, found.versions) == (PORTABLE, 0.004, True, {"tilewright": "0.1.0"})
+    assert (found.config, found.noise, found.versions) == (PORTABLE, 0.004, {"tilewright": "0.1.0"})
     assert found.to_line() == store.path.read_text().splitlines()[0]
+
+
+@dataclass(frozen=True, slots=True)
+class LaterProblem(Problem):
+    """With a new field, which its JSON leaves out at the default."""
+
+    gather: bool = False
+
+    def to_json(self):
+        return {name: value for name, value in Problem.to_json(self).items() if name != "gather" or value}
+
+
+def test_names_stay_when_a_problem_gains_a_field():
+    key = Key(H100.name, Problem.of(640, 4096, 14336))
+    later = LaterProblem.of(640, 4096, 14336)
+    assert key.slug == replace(key, problem=later).slug == "640x4096x14336-bf16-e419e1159964"
+    assert replace(key, problem=replace(later, gather=True)).slug != key.slug
+
+
+def test_a_new_field_gets_a_column_once_a_record_sets_it():
+    def columns(**fields):
+        record = Record(Key(H100.name, LaterProblem.of(8, 8, 8, **fields)), PORTABLE, 1.0, 2.0)
+        return list(to_dataframe([(record, RecordStatus.SERVING)]))
+
+    assert set(columns(gather=True)) - set(columns()) == {"gather"}
 
 
 def test_a_run_of_format_1_reads(format1):

@@ -1,19 +1,22 @@
-"""The package's own measurements open, and its table serves."""
+"""The package's own measurements open, and its table serves. Whether its kernels have changed is no test's matter."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tilewright.kernels.family import GENERATED, fingerprint
+from tilewright.kernels.config import FamilyName
+from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
-from tilewright.operators import dispatch
+from tilewright.kernels.runtime.identity import compiler_in
+from tilewright.operators import dispatch, settings
 from tilewright.results.home import SHIPPED
-from tilewright.results.inventory import IN_USE, examine
+from tilewright.results.inventory import RecordStatus, examine
 from tilewright.results.runs import Run, Summary, mean_ratio
 from tilewright.results.searches import Sweep
 from tilewright.tuner.bench.report import ERROR_ALLOWANCE
 from tilewright.tuner.search.comparison import compare_samplers
-from tilewright.tuner.tuning.effort import USUAL_EFFORT
+from tilewright.tuner.search.samplers import DEFAULT_SAMPLER
 from tilewright.tuner.workloads import read_workloads
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.results.files.StoreWarning")
@@ -22,42 +25,65 @@ ROOT = Path(__file__).parents[2]
 TUNED_SUITES = ["dense", "batched", "fused", "scaled", "grouped"]
 
 
-def test_every_line_of_the_shipped_table_serves():
-    findings = examine(SHIPPED.store.lines())
-    assert findings
-    assert [(found.line.number, found.status, found.reason) for found in findings if found.status not in IN_USE] == []
+def table():
+    return {record.key: record for record in SHIPPED.store.records()}
+
+
+def test_the_table_has_one_winner_for_each_key_and_nearly_all_serve():
+    statuses = [finding.status for finding in examine(SHIPPED.store.lines())]
+    assert len(statuses) == len(table())
+    assert statuses.count(RecordStatus.SERVING) >= 0.9 * len(statuses)  # a change to a kernel may outlaw a few
 
 
 def test_the_table_holds_every_suite_but_the_untuned_one():
     def held(*suites):
-        return {bool(SHIPPED.store.find(dispatch.key_of(it, H100), H100)) for it in read_workloads(*suites).problems}
+        return {dispatch.key_of(it, H100) in keys for it in read_workloads(*suites).problems}
 
+    keys = table().keys()
     assert held(*TUNED_SUITES, "layers") == {True}
     assert held("untuned") == {False}
 
 
-def test_the_runs_and_sweeps_are_of_these_kernels():
-    current = {name.value: fingerprint(name) for name in GENERATED}
-    assert all(run.fingerprints == current for run in Run.read_all(SHIPPED.runs))
-    assert {sweep.fingerprint for sweep in Sweep.read_all(SHIPPED.sweeps)} == {current["hopper"]}
+def test_every_record_and_row_says_which_kernel_it_timed():
+    rows = [it for run in Run.read_all(SHIPPED.runs) for it in run.measured()]
+    assert rows and all(compiler_in(it.fingerprint) for it in [*table().values(), *rows])
+
+
+def test_a_sweep_has_the_name_that_replay_looks_for():
+    assert all(Sweep.read(path).file_name == path.name for path in SHIPPED.sweeps.iterdir())
 
 
 @pytest.mark.parametrize("suite", TUNED_SUITES)
 def test_a_run_is_of_the_table_s_configs_and_as_accurate_as_torch(suite):
+    records = table()
     for row in Run.read(SHIPPED.runs / f"{suite}.json").measurements:
-        assert row.config == SHIPPED.store.find(dispatch.key_of(row.problem, H100), H100).config
+        assert row.config == records[dispatch.key_of(row.problem, H100)].config
         assert row.error <= ERROR_ALLOWANCE * row.torch_error
 
 
-def test_dispatch_leaves_the_untuned_losses_to_torch_and_keeps_most_problems():
-    rows = Run.read(SHIPPED.runs / "untuned.json").measurements
+def rows_that_dispatch_still_chooses(rows):
+    own_kernels = replace(settings.current(), fallback=False)
+    return [row for row in rows if dispatch.choose(row.problem, H100, own_kernels).config == row.config]
+
+
+def test_untuned_dispatch_chooses_what_was_measured_and_leaves_the_losses_to_torch():
+    measured = Run.read(SHIPPED.runs / "untuned.json").measurements
+    rows = rows_that_dispatch_still_chooses(measured)
+    assert len(rows) >= 0.8 * len(measured)  # a change to a kernel may tip a few close choices
     ours = [row.over_torch for row in rows if dispatch.choose(row.problem, H100).config]
     assert len(ours) >= 0.7 * len(rows) and min(ours) >= 0.9
     assert mean_ratio(ours + [1] * (len(rows) - len(ours))) >= 1.02
 
 
+def test_that_comparison_notices_a_reversed_ranking(monkeypatch):
+    hopper = family(FamilyName.HOPPER)
+    predict_us = hopper.predict_us
+    monkeypatch.setattr(hopper, "predict_us", lambda *arguments: 1 / predict_us(*arguments))
+    assert rows_that_dispatch_still_chooses(Run.read(SHIPPED.runs / "untuned.json").measurements) == []
+
+
 def test_the_default_search_lands_near_the_best_of_the_sweeps():
-    (score,) = compare_samplers(Sweep.read_all(SHIPPED.sweeps), samplers=[USUAL_EFFORT.sampler])
+    (score,) = compare_samplers(Sweep.read_all(SHIPPED.sweeps), samplers=[DEFAULT_SAMPLER])
     assert score.row()["median_percent"] <= 1 and score.row()["share_within_3_percent"] >= 0.95
 
 

@@ -15,7 +15,7 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.family import FAMILY
 from tilewright.kernels.problem import Grouping, Major, Precision, Problem
-from tilewright.results import Key, Store
+from tilewright.results import Key, Record, Store
 
 ILLEGAL_STAGES = 99
 BASE = Key(H100.name, Problem.of(128, 128, 128, "e4m3"))
@@ -92,13 +92,12 @@ def test_ranks_agree_whatever_the_order(tmp_path, record, times_us):
         assert store.find(records[0].key, H100) == records[0]
 
 
-def test_a_stale_record_serves_until_there_is_a_fresh_one(store, record):
-    old, fresh = record(time_us=5.0, fingerprint="older kernels"), record(time_us=9.0, stages=4)
+def test_a_record_of_the_first_release_serves_until_there_is_a_later_one(store, record):
+    old, later = record(time_us=5.0, fingerprint="0123456789ab"), record(time_us=9.0, fingerprint=f"12.8:{'0' * 16}")
     store.add(old)
     assert store.find(old.key, H100) == old
-    assert (old.stale, fresh.stale) == (True, False)
-    store.add(fresh)
-    assert store.find(old.key, H100) == fresh
+    store.add(later)
+    assert store.find(old.key, H100) == later
 
 
 def test_an_illegal_config_gives_way_to_a_slower_legal_one(store, record):
@@ -149,34 +148,32 @@ def test_a_time_that_cannot_be_one_is_refused(record, time_us):
         record(time_us=time_us)
 
 
-FIRST_LOOKUP = """
-import sys, time
+LOOKUP = """
+import sys
+from tilewright.results import Key, Record, Store
 from tilewright.kernels.gpu import H100
-from tilewright.kernels.portable.family import FAMILY
 from tilewright.kernels.problem import Problem
-from tilewright.results import Key, Store
 
-key = Key(H100.name, Problem.of(*map(int, sys.argv[2:]), 1024))
-start = time.process_time()
-found = Store(sys.argv[1]).find(key, H100)
-print(found.time_us, time.process_time() - start, *{"pandas", "plotly", "optuna", "torch"} & sys.modules.keys())
+print(*{"msgspec"} & sys.modules.keys())
+print(Store(sys.argv[1]).find(Key(H100.name, Problem.of(16, 4096, 1024)), H100).time_us)
+print(*{"pandas", "plotly", "optuna", "torch", "cuda"} & sys.modules.keys())
 """
 
 
-@pytest.mark.parametrize(("ms", "weights"), [(100_000, 1), (1, 100_000)], ids=["one weight", "many weights"])
-def test_the_first_lookup_among_100_000_records_takes_under_a_second(store, record, ms, weights):
-    template = record(time_us=7.0).to_line().replace('"m":16,"n":4096', '"m":%d,"n":%d').replace(":7.0,", ":%d,") + "\n"
-    shapes = [(m, 8 * weight) for m in range(1, ms + 1) for weight in range(1, weights + 1)]
-    store.path.write_text("".join(template % (*shape, place) for place, shape in enumerate(shapes, 1)))
-    words = [sys.executable, "-P", "-c", FIRST_LOOKUP, store.path, *map(str, shapes[77_776])]
-    for _ in range(3):  # a busy neighbour inflates even CPU time
-        time_us, cpu_s, *slow_imports = subprocess.check_output(words, text=True).split()
-        if float(cpu_s) < 1:
-            break
-    store.path.unlink()
-    assert float(time_us) == 77_777
-    assert float(cpu_s) < 1
-    assert slow_imports == []
+def test_a_lookup_imports_nothing_slow_and_no_compiler(store, record):
+    store.add(record(fingerprint=f"13.0.88:{'0' * 16}"))
+    assert subprocess.check_output([sys.executable, "-P", "-c", LOOKUP, store.path], text=True).split() == ["10.0"]
+
+
+@pytest.mark.parametrize("spelling", [{"separators": (",", ":")}, {"sort_keys": True}], ids=["ours", "another tool's"])
+def test_a_lookup_makes_records_of_few_lines(store, record, monkeypatch, spelling):
+    others = [Problem.of(m, n, 1024, dtype) for m in range(8, 400, 8) for n in (64, 4096) for dtype in ("bf16", "fp16")]
+    lines = (json.dumps(json.loads(record(problem=problem).to_line()), **spelling) for problem in others)
+    store.path.write_text("\n".join(lines))
+    from_json, made = Record.from_json, []
+    monkeypatch.setattr(Record, "from_json", lambda data: made.append(data) or from_json(data))
+    assert [found.key.problem.m for found in store.neighbours(record(100).key, H100)] == [96, 104]
+    assert len(made) <= 4
 
 
 def test_the_dataframe_has_a_typed_row_for_each_record(store, record):

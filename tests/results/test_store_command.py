@@ -8,33 +8,43 @@ import sys
 
 import pytest
 
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.runtime import identity, nvrtc
+from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.results import Store
+from tilewright.results.runs import Measurement, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewright.results.files.StoreWarning")
 
+CURRENT, OUTDATED = f"13.0.88:{'a' * 16}", f"13.0.88:{'b' * 16}"
+
 
 @pytest.fixture
-def mixed(store, record):
-    """The user's store, with one line of each status."""
+def mixed(store, record, monkeypatch):
+    """The user's store, with one line of each status. Every kernel has the fingerprint `CURRENT`."""
+    monkeypatch.setattr(identity, "fingerprint", lambda *_: CURRENT)
+    monkeypatch.setattr(CubinCache, "build", lambda *_: {})
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     lines = {
-        "serving": record(16).to_line(),
+        "serving": record(16, fingerprint=CURRENT).to_line(),
         "superseded": record(16, 11.0).to_line(),
         "damaged": '{"format":1,"ke',
-        "stale": record(32, fingerprint="older kernels").to_line(),
+        "stale": record(32, fingerprint=OUTDATED).to_line(),
         "unusable": record(64, stages=99).to_line(),
         "replayed": record(128, replayed=True).to_line(),
+        "unverified": record(256, fingerprint="0123456789ab").to_line(),
     }
     store.path.write_text("".join(f"{line}\n" for line in lines.values()))
     return lines
 
 
-def test_list_shows_each_record_with_its_status(command, mixed):
+def test_list_shows_each_record_with_its_status_and_judges_no_kernel(command, mixed):
     status, out, err = command("store", "list")
     assert status == 0
     assert out.splitlines()[2].split()[:6] == ["16x4096x1024", "bf16", "10.00", "12.00", "1.200", "serving"]
-    assert "1 serving, 1 stale, 1 replayed, 1 superseded, 1 unusable" in err
+    assert "3 serving, 1 replayed, 1 superseded, 1 unusable" in err
     rows = json.loads(command("store", "list", "--format", "json").out)
-    assert [row["status"] for row in rows] == [name for name in mixed if name != "damaged"]
+    assert [row["status"] for row in rows] == ["serving", "superseded", "serving", "unusable", "replayed", "serving"]
 
 
 def test_list_as_csv_has_the_columns_of_the_dataframe_even_when_empty(command, store):
@@ -74,7 +84,7 @@ def test_equal_sets_of_records_export_to_equal_files(command, record, tmp_path):
 def test_export_selects_by_status_and_card(command, mixed, store, record):
     store.add(other := record(gpu="NVIDIA A100"))
     serving = command("store", "export", "--serving", "--gpu", "h100").out
-    assert serving.splitlines() == [mixed["serving"], mixed["stale"]]
+    assert serving.splitlines() == [mixed["serving"], mixed["stale"], mixed["unverified"]]
     assert command("store", "export", "--gpu", "A100").out == f"{other.to_line()}\n"
 
 
@@ -110,10 +120,38 @@ def test_merge_adds_nothing_if_one_source_is_refused(command, store, record, tmp
 
 
 def test_verify_names_each_fault_and_fails(command, mixed):
-    status, out, _ = command("store", "verify", "--format", "json")
-    faults = json.loads(out)
-    assert (status, [(fault["line"], fault["status"]) for fault in faults]) == (1, [(3, "damaged"), (5, "unusable")])
-    assert "stages is 99" in faults[1]["reason"]
+    status, out, err = command("store", "verify", "--format", "json")
+    found = json.loads(out)
+    assert (status, [(it["line"], it["status"]) for it in found]) == (
+        1,
+        [(3, "damaged"), (4, "stale"), (5, "unusable")],
+    )
+    assert "stages is 99" in found[2]["reason"]
+    assert "1 serving, 1 stale, 1 unverified" in err
+
+
+def test_under_another_nvrtc_nothing_is_stale(command, mixed, monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 8))
+    assert ": 3 unverified, 1 replayed" in command("store", "verify").err
+    assert "stale" not in command("store", "prune", "--stale").err
+
+
+def test_pruning_a_stale_record_lets_the_current_one_that_it_superseded_serve(command, mixed, store, record):
+    store.add(current := record(32, 11.0, fingerprint=CURRENT))
+    command("store", "prune", "--stale")
+    assert store.find(current.key, H100) == current
+
+
+def test_changes_counts_the_shipped_kernels_that_differ_and_does_not_fail(command, mixed, shipped, record):
+    shipped.store.add(record(16, fingerprint=CURRENT), record(32, fingerprint=OUTDATED), record(64))
+    shipped.store.add(record(128, stages=99, fingerprint=CURRENT))
+    row = Measurement(record().key.problem, time_us=1.0, config=record().config)
+    Run("dense", H100, (row,), fingerprints={record().key.slug: OUTDATED}).save(shipped.runs)
+    status, out, err = command("store", "changes", "--format", "json")
+    changed = [(it["source"], it["problem"].split("x")[0]) for it in json.loads(out)]
+    assert (status, changed) == (0, [("table", "32"), ("table", "128"), ("dense", "16")])
+    assert err.startswith("2 of 4 kernels changed since the published figures, and 1 are unverified")
+    assert "1 of 1 benchmark rows" in err
 
 
 def test_verify_says_which_cards_it_could_not_judge(command, format1):
@@ -125,9 +163,9 @@ def test_verify_says_which_cards_it_could_not_judge(command, format1):
 @pytest.mark.parametrize(
     ("flags", "kept"),
     [
-        ([], ["serving", "stale", "replayed"]),
-        (["--stale"], ["serving", "replayed"]),
-        (["--replayed"], ["serving", "stale"]),
+        ([], ["serving", "stale", "replayed", "unverified"]),
+        (["--stale"], ["serving", "replayed", "unverified"]),
+        (["--replayed"], ["serving", "stale", "unverified"]),
     ],
 )
 def test_prune_moves_lines_aside_and_loses_none(command, mixed, store, home, flags, kept):

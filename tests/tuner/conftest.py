@@ -7,33 +7,40 @@ import fake_card
 import pytest
 
 import tilewright.operators  # noqa: F401  (so that each test's options are its own)
+from tilewright.kernels.runtime import identity
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.nvrtc import Cubin
 from tilewright.tuner.cli import main
-from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 
 
 @pytest.fixture
 def no_compiles(monkeypatch):
     """The fake card runs no cubin."""
+    monkeypatch.setattr(identity, "machine_code", bytes)
     built = Future()
     built.set_result(Cubin(b"", ""))
     monkeypatch.setattr(CubinCache, "start", lambda self, kernel: built)
     monkeypatch.setattr(CubinCache, "get", lambda self, kernel: built.result())
 
 
+@pytest.fixture
+def change_kernels(no_compiles, monkeypatch):
+    return lambda: monkeypatch.setattr(identity, "machine_code", lambda image: b"other instructions")
+
+
 @pytest.fixture(scope="package")
-def _shared_worker():
-    with Worker(opener=fake_card.opener(fake_card.SCRIPT), hang_s=60) as worker:
-        yield worker
+def _shared_timer():
+    with SubprocessTimer(opener=fake_card.opener(fake_card.SCRIPT), hang_s=60) as timer:
+        yield timer
 
 
 @pytest.fixture
-def worker(_shared_worker, no_compiles, monkeypatch):
+def timer(_shared_timer, no_compiles, monkeypatch):
     """The commands use it too."""
-    for user in ("tuning.workload", "commands.bench", "commands.sweep", "commands.doctor"):
-        monkeypatch.setattr(f"tilewright.tuner.{user}.Worker", lambda index=0: nullcontext(_shared_worker))
-    return _shared_worker
+    for user in ("session", "commands.bench", "commands.sweep", "commands.doctor"):
+        monkeypatch.setattr(f"tilewright.tuner.{user}.SubprocessTimer", lambda index=0: nullcontext(_shared_timer))
+    return _shared_timer
 
 
 @pytest.fixture

@@ -8,15 +8,18 @@ from fake_card import CUBLASLT_US, EPILOGUE_US, GOOD, KEY, NO_PDL_US, PROBLEM, Q
 
 from tilewright.kernels.errors import CompileError
 from tilewright.kernels.gpu import H100
+from tilewright.kernels.runtime import identity
 from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.kernels.runtime.nvrtc import Cubin
 from tilewright.operators import dispatch
 from tilewright.results import Record
 from tilewright.results.runs import Run
-from tilewright.tuner.bench.lineup import PLAIN, Contest, Lineup, plain_problem
+from tilewright.tuner.bench.rows import PLAIN, BenchRow
 from tilewright.tuner.bench.running import bench_each
+from tilewright.tuner.measure.baselines import Baselines, plain_problem
 from tilewright.tuner.measure.methods import SUSTAINED
-from tilewright.tuner.tuning.effort import Effort
-from tilewright.tuner.tuning.problems import Task, tune_each
+from tilewright.tuner.tuning.loop import Request
+from tilewright.tuner.tuning.winners import tune_each
 from tilewright.tuner.workloads import Entry, read_workloads
 
 
@@ -31,7 +34,7 @@ def saved_run():
     return run
 
 
-def test_a_row_holds_every_peer_of_one_race(worker, command):
+def test_a_row_holds_every_peer_of_one_race(timer, command):
     dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
     (printed,) = json.loads(command("bench", "32x64x64", "--format", "json").out)
     (row,) = saved_run().measurements
@@ -42,7 +45,14 @@ def test_a_row_holds_every_peer_of_one_race(worker, command):
     assert printed["over_torch"] == pytest.approx(TORCH_US / time_us(GOOD))
 
 
-def test_losses_wrong_results_and_unsupported_shapes_are_listed(worker, command, tmp_path):
+def test_a_run_tells_whether_a_row_s_kernel_has_changed(timer, command, change_kernels):
+    command("bench", "32x64x64", "16x64x64")
+    assert identity.verify(saved_run().measured(), dispatch.cubins()) == ["same"] * 2
+    change_kernels()
+    assert identity.verify(saved_run().measured(), dispatch.cubins()) == ["changed"] * 2
+
+
+def test_losses_wrong_results_and_unsupported_shapes_are_listed(timer, command, tmp_path):
     dispatch.home().store.add(Record(KEY, THAT["is 5% off"], 1.0, 2.0))
     rows = "a,32,64,64,bf16,", f"a,{QUICK_TORCH_M},128,64,bf16,", "b,8,8,8,int32,", "b,4096,4096,4096,bf16,"
     printed = command("bench", workload(tmp_path, *rows))
@@ -54,7 +64,7 @@ def test_losses_wrong_results_and_unsupported_shapes_are_listed(worker, command,
     assert "worst_over_torch" in printed.out
 
 
-def test_torch_counts_only_with_fallback(worker, command, tmp_path):
+def test_torch_counts_only_with_fallback(timer, command, tmp_path):
     dispatch.home().store.add(Record(KEY, GOOD, 2.0, 1.0))
     for flags, config, expected_us in [([], GOOD, time_us(GOOD)), (["--fallback"], None, TORCH_US)]:
         command("bench", "32x64x64", "--output", tmp_path / "run.json", *flags)
@@ -62,30 +72,31 @@ def test_torch_counts_only_with_fallback(worker, command, tmp_path):
         assert (row.config, row.time_us, row.origin) == (config, pytest.approx(expected_us), "tuned")
 
 
-def test_a_kernel_that_is_rejected_is_passed_over(worker, monkeypatch):
+def test_a_kernel_that_is_rejected_is_passed_over(timer, monkeypatch):
     dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
 
     def get(self, kernel):
         if "wgmma" not in kernel.source:
             raise CompileError("it spills")
+        return Cubin(b"", "")
 
     monkeypatch.setattr(CubinCache, "get", get)
-    (contest,) = bench_each(worker, [Entry(PROBLEM)])
-    assert (contest.own.config.family, contest.own.origin) == ("hopper", "model")
+    (bench_row,) = bench_each(timer, [Entry(PROBLEM)])
+    assert (bench_row.own.config.family, bench_row.own.origin) == ("hopper", "model")
 
 
 @pytest.mark.parametrize(("epilogue", "n"), [("gated_silu", 32), ("bias_gelu", 64)])
-def test_fused_work_races_our_plain_product(worker, tmp_path, epilogue, n):
+def test_fused_work_races_our_plain_product(timer, tmp_path, epilogue, n):
     (entry,) = read_workloads(workload(tmp_path, f"f,32,{n},64,bf16,{epilogue}"))
     assert plain_problem(entry.problem) == PROBLEM
     dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
-    (contest,) = bench_each(worker, [entry])
-    assert contest.own.others_us == pytest.approx({PLAIN: time_us(GOOD)})
-    assert contest.own.time_us == pytest.approx(time_us(contest.own.config) + EPILOGUE_US)
-    assert contest.own.cublaslt_us is None
+    (bench_row,) = bench_each(timer, [entry])
+    assert bench_row.own.others_us == pytest.approx({PLAIN: time_us(GOOD)})
+    assert bench_row.own.time_us == pytest.approx(time_us(bench_row.own.config) + EPILOGUE_US)
+    assert bench_row.own.cublaslt_us is None
 
 
-def test_torch_compile_races_on_request_and_a_peer_that_fails_is_named(worker, command, tmp_path):
+def test_torch_compile_races_on_request_and_a_peer_that_fails_is_named(timer, command, tmp_path):
     rows = (f"f,{m},64,64,bf16,bias_gelu" for m in (32, QUICK_TORCH_M))
     printed = command("bench", workload(tmp_path, *rows), "--compiled")
     assert [row.others_us.get("torch.compile") for row in saved_run().measurements] == [pytest.approx(TORCH_US), None]
@@ -93,14 +104,14 @@ def test_torch_compile_races_on_request_and_a_peer_that_fails_is_named(worker, c
     assert "Triton is missing" in printed.err
 
 
-def test_a_record_and_its_row_can_come_from_one_race(worker):
-    (tuned,) = tune_each(worker, [Task(KEY, Effort(trials=3), Lineup())])
-    row = Contest.of(Entry(PROBLEM), KEY, H100, tuned.record.config, tuned.standings).own
+def test_a_record_and_its_row_can_come_from_one_race(timer):
+    (tuned,) = tune_each(timer, [Request(KEY, trials=3, baselines=Baselines())])
+    row = BenchRow.of(Entry(PROBLEM), KEY, H100, tuned.record.config, tuned.results).own
     assert (row.time_us, row.torch_us, row.origin) == (tuned.record.time_us, tuned.record.torch_us, "tuned")
     assert row.no_pdl_us == pytest.approx(row.time_us + NO_PDL_US)
 
 
-def test_sustained_load_is_named_in_the_run(worker, command, monkeypatch):
+def test_sustained_load_is_named_in_the_run(timer, command, monkeypatch):
     monkeypatch.setattr("tilewright.tuner.commands.bench.SUSTAINED", replace(SUSTAINED, block_s=0.005))
     command("bench", "32x64x64", "--sustained")
     run = saved_run()
@@ -108,7 +119,7 @@ def test_sustained_load_is_named_in_the_run(worker, command, monkeypatch):
     assert run.measurements[0].torch_us == pytest.approx(TORCH_US)
 
 
-def test_compare_fails_on_a_regression_alone(worker, command, tmp_path):
+def test_compare_fails_on_a_regression_alone(timer, command, tmp_path):
     path = tmp_path / "old.json"
     command("bench", "32x64x64", "--output", path)
     assert "None of the 1 problems" in command("bench", "32x64x64", "--compare", path).err
@@ -119,14 +130,14 @@ def test_compare_fails_on_a_regression_alone(worker, command, tmp_path):
     assert "missing.json" in command("bench", "8x8x8", "--compare", tmp_path / "missing.json", status=2).err
 
 
-def test_an_interrupted_run_keeps_its_rows(worker, command, monkeypatch):
-    load = worker.load
+def test_an_interrupted_run_keeps_its_rows(timer, command, monkeypatch):
+    load = timer.load
 
     def interrupted(key):
         if key.problem.m == 40:
             raise KeyboardInterrupt
         load(key)
 
-    monkeypatch.setattr(worker, "load", interrupted)
+    monkeypatch.setattr(timer, "load", interrupted)
     command("bench", *(f"{m}x64x64" for m in (8, 16, 32, 40)), status=130)
     assert [row.problem.m for row in saved_run().measurements] == [8, 16, 32]

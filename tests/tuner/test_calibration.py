@@ -14,7 +14,7 @@ from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.results.record import Key
 from tilewright.results.searches import Sweep
 from tilewright.tuner.calibration import fitting, shortlisting
-from tilewright.tuner.calibration.problems import calibration_problems, rehearsal_problems
+from tilewright.tuner.calibration.problems import calibration_problems, untuned_problems
 from tilewright.tuner.workloads import read_workloads
 
 PROBLEMS = [Problem.of(8, 9216, 5120), Problem.of(300, 2560, 1152), Problem.of(5000, 3328, 2816)]
@@ -22,7 +22,7 @@ PROBLEMS = [Problem.of(8, 9216, 5120), Problem.of(300, 2560, 1152), Problem.of(5
 
 def test_no_problem_of_a_suite_is_fitted_on():
     suites = read_workloads("dense", "untuned", "batched", "fused", "scaled", "grouped").problems
-    fitted_on = [*calibration_problems(), *rehearsal_problems()]
+    fitted_on = [*calibration_problems(), *untuned_problems()]
     assert not {(it.n, it.k) for it in fitted_on} & {(it.n, it.k) for it in suites}
 
 

@@ -78,7 +78,7 @@ def test_doctor_finds_a_damaged_store_and_a_missing_compiler(command, home, monk
     assert [found[name][0] for name in ("store", "nvrtc", "compile")] == ["FAILED", "FAILED", "skipped"]
 
 
-def test_doctor_runs_a_kernel_where_all_is_well(worker, command, monkeypatch):
+def test_doctor_runs_a_kernel_where_all_is_well(timer, command, monkeypatch):
     monkeypatch.setattr(driver, "describe", lambda index: H100)
     monkeypatch.setattr(driver, "device_count", lambda: 1)
     monkeypatch.setattr(driver, "driver_version", lambda: "13.0")

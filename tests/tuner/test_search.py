@@ -9,21 +9,19 @@ import pytest
 from fake_card import KEY, TORCH_US, time_us
 
 from tilewright import tuner
-from tilewright.kernels.config import FamilyName
-from tilewright.kernels.family import fingerprint
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
 from tilewright.operators import dispatch
 from tilewright.results import Key
 from tilewright.results.searches import Sweep, Trial
 from tilewright.tuner.search.comparison import compare_samplers
-from tilewright.tuner.search.names import SamplerName
+from tilewright.tuner.search.samplers import SamplerName
 from tilewright.tuner.search.space import Space
 from tilewright.tuner.search.study import Search
-from tilewright.tuner.search.sweeps import SweepTask, sweep_each
+from tilewright.tuner.tuning.sweeps import sweep_each, sweep_request, swept_configs
 
 SHAPE = "200x1024x1024"
-SHORT = SweepTask(KEY, "tiny", best=6, at_random=4, leaders=3)
+SHORT = sweep_request(KEY, "tiny", trials=6, at_random=4, leaders=3)
 
 
 @cache
@@ -37,7 +35,7 @@ def made_up_sweep(times_us=None):
     trials = [Trial(config, float(us)) for config, us in zip(space().configs, times_us, strict=True)]
     raced = tuple(sorted(trials, key=lambda trial: trial.time_us)[:20])
     key = Key(H100.name, Problem.of(200, 1024, 1024))
-    return Sweep(key, H100, fingerprint(FamilyName.HOPPER), tuple(trials), raced, torch_us=50.0)
+    return Sweep(key, H100, "", tuple(trials), raced, torch_us=50.0)
 
 
 @pytest.mark.parametrize("sampler", SamplerName)
@@ -76,20 +74,20 @@ def test_the_gaussian_process_mends_a_model_that_misleads():
     assert compare_samplers(sweeps, lambda *_: true_us, [1], [SamplerName.MODEL])[0].regrets == (0,)
 
 
-def test_a_sweep_takes_the_models_best_and_more_at_random(worker, tmp_path):
-    (swept,) = sweep_each(worker, [SHORT], tmp_path)
+def test_a_sweep_takes_the_models_best_and_more_at_random(timer, tmp_path):
+    (swept,) = sweep_each(timer, [SHORT], tmp_path)
     (sweep,) = Sweep.read_all(tmp_path)
-    places = [Space.of(KEY, H100).places[config] for config in SHORT.candidates(H100)]
+    places = [Space.of(KEY, H100).places[config] for config in swept_configs(SHORT, H100)]
     assert places[:6] == list(range(6))
     assert len(set(places)) == 10
     assert max(places) >= 10
-    assert {trial.config for trial in sweep.trials} == SHORT.candidates(H100).keys()
-    assert [trial.config for trial in sweep.raced] == sorted(SHORT.candidates(H100), key=time_us)[:3]
+    assert {trial.config for trial in sweep.trials} == swept_configs(SHORT, H100).keys()
+    assert [trial.config for trial in sweep.raced] == sorted(swept_configs(SHORT, H100), key=time_us)[:3]
     assert (swept.sweep.finished, sweep.group, sweep.torch_us) == (True, "tiny", pytest.approx(TORCH_US))
 
 
-def test_a_sweep_resumes_unless_the_kernels_changed(worker, tmp_path, monkeypatch):
-    screen, screened = worker.screen, []
+def test_a_sweep_resumes_unless_the_kernels_changed(timer, tmp_path, monkeypatch, change_kernels):
+    screen, screened = timer.screen, []
 
     def counted(configs):
         for config in configs:
@@ -98,21 +96,24 @@ def test_a_sweep_resumes_unless_the_kernels_changed(worker, tmp_path, monkeypatc
                 raise KeyboardInterrupt
             yield from screen([config])
 
-    monkeypatch.setattr(worker, "screen", counted)
+    monkeypatch.setattr(timer, "screen", counted)
     with pytest.raises(KeyboardInterrupt):
-        list(sweep_each(worker, [SHORT], tmp_path))
+        list(sweep_each(timer, [SHORT], tmp_path))
     assert [(len(sweep.trials), sweep.finished) for sweep in Sweep.read_all(tmp_path)] == [(4, False)]
     for _ in range(2):
-        (swept,) = sweep_each(worker, [SHORT], tmp_path)
+        (swept,) = sweep_each(timer, [SHORT], tmp_path)
         assert (len(screened), len(swept.sweep.trials)) == (5 + 6, 10)
-    replace(swept.sweep, fingerprint="older").save(tmp_path)
-    list(sweep_each(worker, [SHORT], tmp_path))
+    replace(swept.sweep, fingerprint="0123456789ab").save(tmp_path)  # as the first release wrote it
+    assert [it.status for it in sweep_each(timer, [SHORT], tmp_path)] == ["kept"]
+    swept.sweep.save(tmp_path)
+    change_kernels()
+    list(sweep_each(timer, [SHORT], tmp_path))
     assert len(screened) == 5 + 6 + 10
 
 
-def test_the_commands_record_a_sweep_and_compare_the_samplers_on_it(worker, command, monkeypatch, tmp_path):
-    monkeypatch.setattr("tilewright.tuner.commands.sweep.SweepTask", lambda key, group, family: SHORT)
-    monkeypatch.setattr("tilewright.tuner.tuning.workload.SHIPPED", dispatch.home().at(tmp_path))
+def test_the_commands_record_a_sweep_and_compare_the_samplers_on_it(timer, command, monkeypatch, tmp_path):
+    monkeypatch.setattr("tilewright.tuner.commands.sweep.sweep_request", lambda key, group, family: SHORT)
+    monkeypatch.setattr("tilewright.tuner.session.SHIPPED", dispatch.home().at(tmp_path))
     assert "found none" in command("sweep", "compare", status=2).err
     (row,) = json.loads(command("sweep", "record", "32x64x64", "--format", "json").out)
     assert (row["configs"], row["failed"]) == (10, 0)
@@ -132,8 +133,8 @@ def test_a_replay_says_so_compiles_its_winner_and_is_not_dispatched(command):
     assert list(tuner.tune(SHAPE, replay=True).status) == ["kept"]
 
 
-def test_a_replayed_record_does_not_stand_in_for_a_measurement(worker):
-    list(sweep_each(worker, [SHORT], dispatch.home().sweeps))
+def test_a_replayed_record_does_not_stand_in_for_a_measurement(timer):
+    list(sweep_each(timer, [SHORT], dispatch.home().sweeps))
     assert list(tuner.tune(KEY.problem, replay=True).replayed) == [True]
     assert list(tuner.tune(KEY.problem, trials=1).status) == ["tuned"]
 

@@ -1,4 +1,4 @@
-"""Tuning through the real worker process and rig, on a fake card."""
+"""Tuning through the real timer process and harness, on a fake card."""
 
 import json
 from dataclasses import replace
@@ -12,21 +12,22 @@ from tilewright import tuner
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
+from tilewright.kernels.runtime import identity
 from tilewright.operators import dispatch
 from tilewright.results import Record
-from tilewright.results.searches import Trace
+from tilewright.results.searches import Trace, Trial
+from tilewright.tuner.flags import parse_budget_s
 from tilewright.tuner.fleet import open_storage
-from tilewright.tuner.tuning import problems
-from tilewright.tuner.tuning.arguments import parse_budget_s
-from tilewright.tuner.tuning.effort import Effort
-from tilewright.tuner.tuning.problems import Task, tune_each
+from tilewright.tuner.search.space import Space
+from tilewright.tuner.tuning.loop import Request
+from tilewright.tuner.tuning.winners import tune_each
 from tilewright.tuner.workloads import Entry, Workload
 
 FIVE = [f"{m}x64x64" for m in (8, 16, 32, 40, 48)]
 
 
-def among(*configs, **effort):
-    return Task(KEY, Effort(family=FamilyName.PORTABLE, **effort), hints=configs, keep=set(configs).__contains__)
+def among(*configs, **budget):
+    return Request(KEY, family=FamilyName.PORTABLE, hints=configs, keep=set(configs).__contains__, **budget)
 
 
 def only_trace():
@@ -34,7 +35,7 @@ def only_trace():
     return trace
 
 
-def test_the_fastest_of_those_tried_is_stored_and_dispatched(worker):
+def test_the_fastest_of_those_tried_is_stored_and_dispatched(timer):
     (row,) = tuner.tune("32x64x64", trials=12).to_dict("records")
     tried = [trial.config for trial in only_trace().trials]
     best = min(tried, key=time_us)
@@ -45,7 +46,7 @@ def test_the_fastest_of_those_tried_is_stored_and_dispatched(worker):
     assert (choice.config, choice.origin) == (best, "tuned")
 
 
-def test_the_study_holds_each_trial_by_its_knobs(worker):
+def test_the_study_holds_each_trial_by_its_knobs(timer):
     tuner.tune("32x64x64", trials=5)
     (journal,) = dispatch.home().studies.glob("*.log")
     study = optuna.load_study(study_name=None, storage=open_storage(journal))
@@ -55,7 +56,7 @@ def test_the_study_holds_each_trial_by_its_knobs(worker):
     assert study.best_params.items() <= record.config.knobs().items()
 
 
-def test_torch_is_stored_where_every_candidate_loses(worker):
+def test_torch_is_stored_where_every_candidate_loses(timer):
     (row,) = tuner.tune(f"{QUICK_TORCH_M}x64x64", trials=3).to_dict("records")
     assert (row["winner"], row["saved_us"], row["torch_us"]) == ("torch", 0, pytest.approx(QUICK_TORCH_US))
     choice = dispatch.choose(PROBLEM.with_m(QUICK_TORCH_M), H100)
@@ -64,8 +65,8 @@ def test_torch_is_stored_where_every_candidate_loses(worker):
         assert str(dispatch.choose(choice.problem, H100).config) == row["config"]
 
 
-def test_a_run_that_is_stopped_after_two_of_five_tunes_three_more(worker, monkeypatch):
-    load, loaded = worker.load, []
+def test_a_run_that_is_stopped_after_two_of_five_tunes_three_more(timer, monkeypatch):
+    load, loaded = timer.load, []
 
     def interrupted_at_the_third(key):
         loaded.append(key)
@@ -73,14 +74,14 @@ def test_a_run_that_is_stopped_after_two_of_five_tunes_three_more(worker, monkey
             raise KeyboardInterrupt
         load(key)
 
-    monkeypatch.setattr(worker, "load", interrupted_at_the_third)
+    monkeypatch.setattr(timer, "load", interrupted_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         tuner.tune(FIVE, trials=2)
     assert list(tuner.tune(FIVE, trials=2).status) == ["kept"] * 2 + ["tuned"] * 3
     assert len(dispatch.home().store.records()) == 5
 
 
-def test_the_costliest_comes_first_and_the_budget_ends_the_run(worker, capsys):
+def test_the_costliest_comes_first_and_the_budget_ends_the_run(timer, capsys):
     workload = Workload([Entry(PROBLEM, count=2), Entry(PROBLEM.with_m(8), count=1000)])
     table = tuner.tune(workload, trials=2, budget=1e-6)
     assert list(zip(table.m, table.status, strict=True)) == [(8, "tuned"), (32, "not reached")]
@@ -92,26 +93,65 @@ def test_the_costliest_comes_first_and_the_budget_ends_the_run(worker, capsys):
     assert "budget ran out" in remarks
 
 
-def test_a_stale_record_is_tuned_again_and_retuning_replaces_a_faster_one(worker):
-    store = dispatch.home().store
-    store.add(Record(KEY, GOOD, 1.0, 2.0, fingerprint="older"))
-    assert list(tuner.tune(PROBLEM, trials=2).status) == ["tuned"]
-    store.replace(Record(KEY, GOOD, 1.0, 2.0))
+def stored_winner(config=GOOD, slowdown=1.0, torch_slowdown=1.0, **changes):
+    """A record of today's kernel, which the card now runs `slowdown` times as long."""
+    fingerprint = identity.fingerprint(config, PROBLEM, H100, dispatch.cubins())
+    record = Record(KEY, config, time_us(config) / slowdown, TORCH_US / torch_slowdown, fingerprint=fingerprint)
+    dispatch.home().store.add(replace(record, **changes))
+
+
+def test_a_winner_whose_kernel_is_the_same_is_kept_and_retuning_replaces_a_faster_one(timer):
+    stored_winner(slowdown=100, torch_slowdown=100)
     assert list(tuner.tune(PROBLEM, trials=2).status) == ["kept"]
     assert list(tuner.tune(PROBLEM, trials=2, retune=True).status) == ["tuned"]
-    assert [record.torch_us for record in store.records()] == [pytest.approx(TORCH_US)]
+    assert [record.torch_us for record in dispatch.home().store.records()] == [pytest.approx(TORCH_US)]
 
 
-def test_a_neighbours_winner_is_tried_first(worker):
-    far_down = problems.Space.of(KEY, H100).configs[-1]
+@pytest.mark.parametrize(
+    ("winner", "status"),
+    [
+        ({}, "confirmed"),
+        ({"slowdown": 0.5}, "confirmed"),
+        ({"slowdown": 1.1}, "tuned"),
+        ({"slowdown": 1.1, "noise": 0.05}, "confirmed"),
+        ({"slowdown": 1.1, "torch_slowdown": 1.1}, "confirmed"),
+        ({"fingerprint": "0123456789ab"}, "confirmed"),
+        ({"config": THAT["is 5% off"]}, "tuned"),
+    ],
+    ids=["level", "faster", "slower", "within the noise", "a slower machine", "of the first release", "now wrong"],
+)
+def test_a_changed_winner_is_raced_again_and_searched_only_if_it_lost(timer, change_kernels, winner, status):
+    stored_winner(**winner)
+    change_kernels()
+    assert list(tuner.tune(PROBLEM, trials=2).status) == [status]
+    (record,) = dispatch.home().store.records()
+    assert record.time_us == pytest.approx(time_us(record.config))
+    assert (record.config == GOOD, Trace.read_all(dispatch.home().traces) == []) == (status == "confirmed",) * 2
+    assert list(tuner.tune(PROBLEM, trials=2).status) == ["kept"]
+
+
+def test_the_next_problem_compiles_during_this_one_s_race(timer, monkeypatch):
+    events = []
+    for name in ("expect", "load"):
+        real = getattr(timer, name)
+        monkeypatch.setattr(
+            timer, name, lambda key, *rest, name=name, real=real: (events.append(name), real(key, *rest))
+        )
+    for _ in tune_each(timer, [Request(KEY.with_m(m), trials=1) for m in (8, 16)]):
+        events.append("outcome")
+    assert events == ["expect", "load", "expect", "outcome", "load", "outcome"]
+
+
+def test_a_neighbours_winner_is_tried_first(timer):
+    far_down = Space.of(KEY, H100).configs[-1]
     dispatch.home().store.add(Record(KEY.with_m(40), far_down, 1.0, 2.0))
     tuner.tune(PROBLEM, trials=1)
     assert [trial.config for trial in only_trace().trials] == [far_down]
 
 
-def test_the_options_are_part_of_the_key_and_narrow_the_search(worker):
+def test_the_options_are_part_of_the_key_and_narrow_the_search(timer):
     deep = Problem.of(8, 64, 2048)
-    assert any(config.splits_k for config in problems.Space.of(replace(KEY, problem=deep), H100).configs[:4])
+    assert any(config.splits_k for config in Space.of(replace(KEY, problem=deep), H100).configs[:4])
     with ops.options(batch_invariant=True, sm_limit=100):
         tuner.tune(deep, trials=4)
     trace = only_trace()
@@ -119,9 +159,9 @@ def test_the_options_are_part_of_the_key_and_narrow_the_search(worker):
     assert not any(trial.config.splits_k for trial in trace.trials)
 
 
-def test_a_good_kernel_does_not_hide_the_next_ones_faults(worker):
+def test_a_good_kernel_does_not_hide_the_next_ones_faults(timer):
     acts = ("skips its last tile", "is 5% off", "runs out of memory")
-    (tuned,) = tune_each(worker, [among(GOOD, *(THAT[act] for act in acts))])
+    (tuned,) = tune_each(timer, [among(GOOD, *(THAT[act] for act in acts))])
     failures = {SCRIPT.get(trial.config): trial.failure for trial in only_trace().trials}
     assert tuned.record.config == GOOD
     assert "512 of 2,048 elements, 512 of them NaN or unwritten" in failures["skips its last tile"]
@@ -129,22 +169,22 @@ def test_a_good_kernel_does_not_hide_the_next_ones_faults(worker):
     assert "out of memory" in failures["runs out of memory"]
 
 
-def test_when_the_finalist_fails_in_its_graph_the_next_steps_up(worker, monkeypatch):
+def test_when_the_finalist_fails_in_its_graph_the_next_steps_up(timer, monkeypatch):
     flaky = THAT["skips in a graph"]
-    monkeypatch.setattr(worker, "screen", lambda configs: [problems.Trial(it, 1.0 + (it != flaky)) for it in configs])
-    (tuned,) = tune_each(worker, [among(GOOD, flaky, leaders=1, finalists=1)])
+    monkeypatch.setattr(timer, "screen", lambda configs: [Trial(it, 1.0 + (it != flaky)) for it in configs])
+    (tuned,) = tune_each(timer, [among(GOOD, flaky, leaders=1, finalists=1)])
     assert tuned.record.config == GOOD
 
 
-def test_a_problem_that_fails_costs_only_itself(worker):
-    hopeless, illegal = among(THAT["is 5% off"]), Task(replace(KEY, problem=Problem.of(8, 8, 8, "int32")))
-    outcomes = list(tune_each(worker, [hopeless, illegal, among(GOOD, OTHER_GOOD)]))
+def test_a_problem_that_fails_costs_only_itself(timer):
+    hopeless, illegal = among(THAT["is 5% off"]), Request(replace(KEY, problem=Problem.of(8, 8, 8, "int32")))
+    outcomes = list(tune_each(timer, [hopeless, illegal, among(GOOD, OTHER_GOOD)]))
     assert "None of 1 candidates passed" in outcomes[0].reason
     assert "No family takes it" in outcomes[1].reason
     assert outcomes[2].record.config == min(GOOD, OTHER_GOOD, key=time_us)
 
 
-def test_a_problem_too_large_for_the_card_is_skipped_with_its_need(worker, command):
+def test_a_problem_too_large_for_the_card_is_skipped_with_its_need(timer, command):
     printed = command("tune", "32x64x64", "4096x4096x4096", "--trials", 1, "--format", "json", status=1)
     large, small = json.loads(printed.out)
     assert (large["status"], small["status"]) == ("failed", "tuned")
@@ -156,7 +196,7 @@ def test_a_store_that_cannot_be_written_is_found_before_anything_is_measured(hom
     assert "store.jsonl" in command("tune", "32x64x64", status=2).err
 
 
-def test_an_empty_workload_gives_an_empty_table(worker):
+def test_an_empty_workload_gives_an_empty_table(timer):
     table = tuner.tune(Workload())
     assert table.empty
     assert "speedup" in table

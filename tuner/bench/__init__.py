@@ -1,1 +1,1 @@
-"""Benchmarks: who races whom, the rows that come of it, and their tables."""
+"""Benchmarks: racing what dispatch chooses, the rows that come of it, and their tables."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.results.runs import Measurement, Summary, mean_ratio
-from tilewright.tuner.bench.lineup import Contest
+from tilewright.tuner.bench.rows import BenchRow
 
 Row = dict[str, Any]
 
@@ -26,17 +26,17 @@ def problem_row(it: Measurement) -> Row:
     return row | {"config": str(it.config or "torch") if it.time_us else None, "unsupported": it.unsupported}
 
 
-def group_rows(contests: Sequence[Contest]) -> list[Row]:
+def group_rows(bench_rows: Sequence[BenchRow]) -> list[Row]:
     """Geometric means of each peer's time over our kernels', and of torch's over what dispatch runs by default."""
-    groups: dict[str, list[Contest]] = {}
-    for contest in contests:
-        groups.setdefault(contest.own.group, []).append(contest)
+    groups: dict[str, list[BenchRow]] = {}
+    for bench_row in bench_rows:
+        groups.setdefault(bench_row.own.group, []).append(bench_row)
     rows = [_group_row(group or "(none)", members) for group, members in groups.items()]
-    return [*rows, _group_row("all", contests)] if len(rows) > 1 else rows
+    return [*rows, _group_row("all", bench_rows)] if len(rows) > 1 else rows
 
 
-def _group_row(group: str, contests: Sequence[Contest]) -> Row:
-    own, dispatched = [contest.own for contest in contests], [contest.dispatched for contest in contests]
+def _group_row(group: str, bench_rows: Sequence[BenchRow]) -> Row:
+    own, dispatched = [bench_row.own for bench_row in bench_rows], [bench_row.dispatched for bench_row in bench_rows]
     ours, default = Summary.of(group, own), Summary.of(group, dispatched)
     names = "group problems unsupported over_torch over_cublaslt no_pdl_over_torch worst_over_torch losses"
     row = {name: getattr(ours, name) for name in names.split()}
@@ -49,7 +49,7 @@ def _group_row(group: str, contests: Sequence[Contest]) -> Row:
     }
 
 
-def complaints(rows: Sequence[Measurement]) -> list[str]:
+def loss_notes(rows: Sequence[Measurement]) -> list[str]:
     """A line for each problem that is unsupported, that loses to a peer, or whose error is larger than torch's."""
     lines = [f"Unsupported: {it.problem}. {it.unsupported}" for it in rows if it.unsupported]
     for it in sorted(rows, key=lambda it: it.over_torch or 0):
@@ -64,8 +64,8 @@ def complaints(rows: Sequence[Measurement]) -> list[str]:
     return lines
 
 
-def absences(contests: Sequence[Contest]) -> list[str]:
-    return [f"Not raced: {peer} on {it.own.problem}. {why}" for it in contests for peer, why in it.absent.items()]
+def missing_peer_notes(bench_rows: Sequence[BenchRow]) -> list[str]:
+    return [f"Not raced: {peer} on {it.own.problem}. {why}" for it in bench_rows for peer, why in it.absent.items()]
 
 
 def _word(name: str) -> str:

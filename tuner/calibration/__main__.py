@@ -1,4 +1,4 @@
-"""`python -m tilewright.tuner.calibration record | fit`, in a checkout. Both rewrite files of the package."""
+"""`python -m tilewright.tuner.calibration record | fit`, in a checkout. Both rewrite files of the checkout."""
 
 import json
 from dataclasses import asdict
@@ -8,10 +8,9 @@ import typer
 from tilewright.kernels.hopper import correction, cost
 from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, Sort
 from tilewright.operators import dispatch
-from tilewright.results.searches import Sweep
-from tilewright.tuner.calibration import fitting, recording, shortlisting
-from tilewright.tuner.measure.worker import Worker
-from tilewright.tuner.search.sweeps import sweep_each
+from tilewright.tuner.calibration import fitting, recording, shortlisting, sweep_file
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
+from tilewright.tuner.tuning.sweeps import sweep_each
 
 PROBLEMS = 500  # that a shortlist is picked on
 
@@ -20,16 +19,21 @@ app = typer.Typer(no_args_is_help=True)
 
 @app.command()
 def record() -> None:
-    """Time the calibration problems on an H100."""
-    with Worker() as worker:
-        for swept in sweep_each(worker, recording.sweep_tasks(worker.gpu), recording.FOLDER):
-            print(f"{swept.key.label}: {swept.reason or 'recorded'}")
+    """Time the calibration problems on an H100. Sweeps collect in the home, so running it again resumes."""
+    sweeps = []
+    with SubprocessTimer() as timer:
+        for outcome in sweep_each(timer, recording.sweep_requests(timer.gpu), dispatch.home().data / "calibration"):
+            print(f"{outcome.key.label}: {outcome.reason or 'recorded'}")
+            sweeps.append(outcome.sweep)
+    if not any(sweeps):
+        raise typer.Exit(1)
+    sweep_file.write_sweeps(filter(None, sweeps))
 
 
 @app.command()
 def fit() -> None:
     """Fit the cost model to those times, and pick the shortlists under it. It needs no GPU."""
-    evidence = list(map(fitting.Evidence.of, Sweep.read_all(recording.FOLDER)))
+    evidence = list(map(fitting.Evidence.of, sweep_file.read_sweeps()))
     constants = fitting.fit_constants(evidence, cost.fitted())
     layers = {name: layer.tolist() for name, layer in asdict(fitting.fit_correction(evidence, constants)).items()}
     correction.CORRECTION_FILE.write_text(json.dumps(layers) + "\n", encoding="utf-8")

@@ -60,7 +60,7 @@ def calibration_problems() -> list[Problem]:
     ]
 
 
-def rehearsal_problems() -> list[Problem]:
+def untuned_problems() -> list[Problem]:
     """Like the calls that arrive untuned. Most have enough rows for the choice of a tile to matter."""
     drawn = (it for it in random_problems(seed=2, round_every=3) if it.flops < BRIEF_FLOPS and it.m > 1)
     tall = (it for it in drawn if it.m > 100)

@@ -1,6 +1,6 @@
 """`tilewright bench`: race the kernels that dispatch chooses against torch and cuBLASLt."""
 
-from dataclasses import replace
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +11,17 @@ from tilewright.operators import dispatch
 from tilewright.results import comparison
 from tilewright.results.runs import Run
 from tilewright.tuner.bench import report
-from tilewright.tuner.bench.lineup import TORCH_ALONE, Contest, Lineup
-from tilewright.tuner.bench.running import bench_each, run_of
-from tilewright.tuner.measure.methods import RACE, SUSTAINED
-from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.bench.rows import BenchRow
+from tilewright.tuner.bench.running import bench_each, with_row
+from tilewright.tuner.measure.baselines import TORCH_ALONE, Baselines
+from tilewright.tuner.measure.methods import FINAL, SUSTAINED
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.tables import Format, FormatOption, print_table, remark
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload
 
+_SAVE_EVERY_S = 5.0
 _LEFT_TO_CSV = ("noise", "no_pdl_us", "cublaslt_us", "unsupported")
 
 
@@ -39,39 +41,41 @@ def bench(
     old = Run.read(compare) if compare else None
     if old and not {row.problem for row in old.measurements} & set(workload.problems):
         raise ArgumentError(f"Expected {compare} to share a problem with this workload, but it has none of them.")
-    lineup, method = (TORCH_ALONE, SUSTAINED) if sustained else (Lineup(compiled=compiled), RACE)
+    baselines, method = (TORCH_ALONE, SUSTAINED) if sustained else (Baselines(compiled=compiled), FINAL)
     label = f"{workload.name}{' sustained' * sustained}{' with fallback' * fallback}"
-    contests: list[Contest] = []
-    with Worker() as worker:
-        run, progress = run_of(worker, label, [], method), Progress(len(workload))
+    bench_rows: list[BenchRow] = []
+    with SubprocessTimer() as timer:
+        run, progress = Run(label, timer.gpu, (), str(method), timer.versions), Progress(len(workload))
         path = output or dispatch.home().runs / run.file_name
+        save_at = 0.0
         try:
-            for contest in bench_each(worker, workload, lineup, method):
-                contests.append(contest)
-                row = contest.dispatched if fallback else contest.own
-                run = replace(run, measurements=(*run.measurements, row))
-                if len(contests).bit_count() == 1:  # ever more rarely, since each write holds all the rows
+            for bench_row in bench_each(timer, workload, baselines, method):
+                bench_rows.append(bench_row)
+                row = bench_row.dispatched if fallback else bench_row.own
+                run = with_row(run, row)
+                if time.monotonic() > save_at:  # not after every row, since each write holds all the rows
                     run.write(path)
+                    save_at = time.monotonic() + _SAVE_EVERY_S
                 progress.advance(report.line(row))
         finally:
-            if contests:
+            if bench_rows:
                 run.write(path)
-    _show(run, contests, style)
+    _show(run, bench_rows, style)
     remark(f"Measured on {run.gpu.name}: {run.method}. The run is in {path}.")
     if old:
         _compare(old, run)
 
 
-def _show(run: Run, contests: list[Contest], style: Format) -> None:
+def _show(run: Run, bench_rows: list[BenchRow], style: Format) -> None:
     rows = list(map(report.problem_row, run.measurements))
     if style is Format.TABLE:
         print_table(rows, columns=[name for name in _used(rows) if name not in _LEFT_TO_CSV])
         print()
-        groups = report.group_rows(contests)
+        groups = report.group_rows(bench_rows)
         print_table(groups, columns=_used(groups), title="Geometric means of each peer's time over ours")
     else:
         print_table(rows, style)
-    for line in [*report.complaints(run.measurements), *report.absences(contests)]:
+    for line in [*report.loss_notes(run.measurements), *report.missing_peer_notes(bench_rows)]:
         remark(line)
 
 

@@ -18,9 +18,9 @@ from tilewright.kernels.runtime import driver, nvrtc
 from tilewright.operators import dispatch, settings
 from tilewright.results.files import installed_versions
 from tilewright.results.home import SHIPPED
-from tilewright.tuner.bench.lineup import choices
+from tilewright.tuner.measure.baselines import choices
 from tilewright.tuner.measure.errors import MeasurementError, one_line
-from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.tables import Format, FormatOption, print_table
 
 _PROBE = Problem.of(128, 128, 128)
@@ -79,9 +79,8 @@ def _store() -> str:
     lines = store.lines()
     if damaged := sum(line.record is None for line in lines):
         raise StoreError(f"{store.path} has {damaged} damaged lines; `tilewright store verify` lists them.")
-    stale = sum(line.record.stale for line in lines if line.record)
     read_only = "" if _is_writable(store.path) else "; read-only, so tuning cannot add to it"
-    return f"{store.path}: {len(lines)} records, {stale} of them stale{read_only}"
+    return f"{store.path}: {len(lines)} records{read_only}"
 
 
 def _cubins() -> str:
@@ -110,9 +109,9 @@ def _compile(gpu: Gpu) -> str:
 
 
 def _launch() -> str:
-    with Worker() as worker:
-        worker.load(dispatch.key_of(_PROBE, worker.gpu))
-        (trial,) = worker.screen([_probe_config(worker.gpu)])
+    with SubprocessTimer() as timer:
+        timer.load(dispatch.key_of(_PROBE, timer.gpu))
+        (trial,) = timer.screen([_probe_config(timer.gpu)])
     if trial.failure:
         raise MeasurementError(trial.failure)
     return f"{_PROBE} gave the right result"

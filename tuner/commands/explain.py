@@ -15,7 +15,7 @@ from tilewright.kernels.runtime import driver
 from tilewright.layouts.draw_tiling import draw_tiling
 from tilewright.operators import dispatch
 from tilewright.results.files import publish
-from tilewright.tuner.bench.lineup import choices
+from tilewright.tuner.measure.baselines import choices
 from tilewright.tuner.tables import Format, FormatOption, print_table, remark
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload

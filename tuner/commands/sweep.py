@@ -6,15 +6,16 @@ import typer
 
 from tilewright.kernels.family import GENERATED
 from tilewright.operators import dispatch
+from tilewright.tuner.flags import one_of
 from tilewright.tuner.measure.errors import MeasurementError
-from tilewright.tuner.measure.worker import Worker
+from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.search.comparison import compare_samplers
-from tilewright.tuner.search.sweeps import SweepTask, Swept, sweep_each
+from tilewright.tuner.search.study import MOST_TRIALS, TRIALS
+from tilewright.tuner.session import recorded_sweeps
 from tilewright.tuner.tables import Format, FormatOption, print_table, remark
-from tilewright.tuner.tuning.arguments import one_of
-from tilewright.tuner.tuning.effort import MOST_TRIALS, USUAL_EFFORT
-from tilewright.tuner.tuning.workload import recorded_sweeps
+from tilewright.tuner.tuning.loop import Outcome
+from tilewright.tuner.tuning.sweeps import sweep_each, sweep_request
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload
 
@@ -30,12 +31,12 @@ def record(
 ) -> None:
     """Time the cost model's best 800 configs and 400 more at random, then race the top 20. Running it again resumes."""
     name, entries, rows = one_of(GENERATED, family, "family") if family else None, workload.merged(), []
-    with Worker() as worker:
-        tasks = [SweepTask(dispatch.key_of(it.problem, worker.gpu), it.group, family=name) for it in entries]
-        progress = Progress(len(tasks))
-        for swept in sweep_each(worker, tasks, dispatch.home().sweeps):
-            rows.append(_row(swept))
-            progress.advance(f"{swept.key.label}: {swept.reason or 'recorded'}")
+    with SubprocessTimer() as timer:
+        requests = [sweep_request(dispatch.key_of(it.problem, timer.gpu), it.group, family=name) for it in entries]
+        progress = Progress(len(requests))
+        for outcome in sweep_each(timer, requests, dispatch.home().sweeps):
+            rows.append(_row(outcome))
+            progress.advance(f"{outcome.key.label}: {outcome.reason or 'recorded'}")
     print_table(rows, style)
     remark(f"The sweeps are in {dispatch.home().sweeps}.")
     if any("reason" in row for row in rows):
@@ -44,9 +45,7 @@ def record(
 
 @sweep.command()
 def compare(
-    trials: Annotated[
-        int, typer.Option(min=1, max=MOST_TRIALS, help="Configs that a search measures.")
-    ] = USUAL_EFFORT.trials,
+    trials: Annotated[int, typer.Option(min=1, max=MOST_TRIALS, help="Configs that a search measures.")] = TRIALS,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Searches of a sweep by a sampler that uses chance.")] = 3,
     style: FormatOption = Format.TABLE,
 ) -> None:
@@ -57,9 +56,9 @@ def compare(
     print_table([score.row() for score in compare_samplers(sweeps, trials=[trials], seeds=seeds)], style)
 
 
-def _row(swept: Swept) -> dict[str, object]:
-    if not (it := swept.sweep):
-        return {"problem": swept.key.label, "reason": swept.reason}
+def _row(outcome: Outcome) -> dict[str, object]:
+    if not (it := outcome.sweep):
+        return {"problem": outcome.key.label, "reason": outcome.reason}
     best = min((trial for trial in it.raced if trial.time_us), key=lambda trial: trial.time_us or 0)
     counts = {"configs": len(it.trials), "failed": sum(trial.time_us is None for trial in it.trials)}
     return {

@@ -65,7 +65,7 @@ def _open_postgres(url: str) -> BaseStorage:
     try:
         engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
     except ImportError:
-        raise SetupError("Expected a PostgreSQL driver. Install one with: pip install 'tilewright[postgres]'") from None
+        raise SetupError("Expected a PostgreSQL driver. Install one with: pip install psycopg2-binary") from None
     with engine.begin() as connection:  # hosts that start together would race to create Optuna's tables
         connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
         return optuna.storages.get_storage(RDBStorage(url, engine_kwargs=options))

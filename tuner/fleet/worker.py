@@ -1,22 +1,24 @@
-"""One worker process: it claims a problem, tunes it on its GPU, reports the winner and claims the next."""
+"""One worker process: it claims problems, tunes them on its GPU and reports the outcomes."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 from optuna.storages import BaseStorage
 
-from tilewright.kernels.errors import SetupError, StoreError, TilewrightError
-from tilewright.results.record import Key, Record
-from tilewright.tuner.fleet.queue import Claim, Order, Queue
+from tilewright.kernels.errors import StoreError, TilewrightError
+from tilewright.results.record import Key
+from tilewright.tuner.fleet.queue import Claim, Queue, QueueFilter
 from tilewright.tuner.fleet.storage import Place, open_storage, reaching
+from tilewright.tuner.tuning.loop import Outcome
 
-TuneOne = Callable[[Key], Record]
-Start = Callable[[int, BaseStorage], AbstractContextManager[TuneOne]]  # given a GPU's index and the studies' storage
+TuneEach = Callable[[Iterable[Key]], Iterator[Outcome]]  # in order
+Start = Callable[[int, BaseStorage], AbstractContextManager[TuneEach]]  # given a GPU's index and the storage
 
 POLL_S = 0.25
 _BEATS_PER_LEASE = 6
@@ -27,10 +29,10 @@ class Worker:
     name: str
     gpu: int
     place: Place
-    order: Order
+    filter: QueueFilter
     start: Start
     lease_s: float
-    _claim: Claim | None = None
+    _claims: deque[Claim] = field(default_factory=deque)  # the problem in hand, and the next once it is compiling
 
     def __repr__(self) -> str:
         return f"Worker({self.name!r})"  # the place may hold a password
@@ -42,34 +44,28 @@ class Worker:
         threading.Thread(target=_watch, args=(parent, leaving), daemon=True).start()
         try:
             with reaching(self.place):
-                queue = Queue(open_storage(self.place), self.order)
-            threading.Thread(target=self._beat, args=(queue,), daemon=True).start()
-            with self.start(self.gpu, queue.storage) as tune_one:
+                queue = Queue(open_storage(self.place), self.filter)
+            threading.Thread(target=self._send_heartbeats, args=(queue,), daemon=True).start()
+            with self.start(self.gpu, queue.storage) as tune_each:
                 while not leaving.is_set():
-                    if not self._tune_next(queue, tune_one):
-                        leaving.wait(POLL_S)
-        except TilewrightError as error:
+                    with reaching(self.place):
+                        for outcome in tune_each(self._claimed_keys(queue, leaving)):
+                            queue.settle(self._claims[0], outcome)
+                            self._claims.popleft()
+                    leaving.wait(POLL_S)
+        except TilewrightError as error:  # the fault is this host's, and another may well tune the problem
             parent.send(error)
 
-    def _tune_next(self, queue: Queue, tune_one: TuneOne) -> bool:
-        with reaching(self.place):
-            self._claim = claim = queue.claim(self.name)
-            if claim is None:
-                return False
-            try:
-                queue.finish(claim, tune_one(claim.key))
-            except (SetupError, StoreError):
-                raise  # the fault is this host's, and another may well tune the problem
-            except TilewrightError as error:
-                queue.refuse(claim, str(error))
-            self._claim = None
-            return True
+    def _claimed_keys(self, queue: Queue, leaving: threading.Event) -> Iterator[Key]:
+        while not leaving.is_set() and (claim := queue.claim(self.name)):
+            self._claims.append(claim)
+            yield claim.key
 
-    def _beat(self, queue: Queue) -> None:
+    def _send_heartbeats(self, queue: Queue) -> None:
         while not threading.Event().wait(self.lease_s / _BEATS_PER_LEASE):
-            if claim := self._claim:
+            for claim in tuple(self._claims):
                 with suppress(StoreError), reaching(self.place):  # a lease outlasts a short outage
-                    queue.beat(claim)
+                    queue.heartbeat(claim)
 
 
 def _watch(parent: Connection, leaving: threading.Event) -> None:

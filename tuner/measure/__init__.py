@@ -1,1 +1,1 @@
-"""Checking and timing on a GPU. A `Rig` does the work, inside the process that a `Worker` looks after."""
+"""Checking and timing on a GPU. A `Harness` does the work, inside the process of a `SubprocessTimer`."""

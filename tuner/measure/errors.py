@@ -1,6 +1,6 @@
 """What can go wrong while measuring. Each costs a trial or a problem, never the run."""
 
-from tilewright.kernels.errors import SetupError, StoreError, TilewrightError
+from tilewright.kernels.errors import TilewrightError
 
 
 class MeasurementError(TilewrightError, RuntimeError):
@@ -19,10 +19,3 @@ def one_line(error: BaseException) -> str:
     """Enough of any error to tell it from the others in a table."""
     text = str(error).strip().partition("\n")[0][:300]
     return text if isinstance(error, TilewrightError) else f"{type(error).__name__}: {text}"
-
-
-def excuse(error: TilewrightError) -> str:
-    """Why one problem is skipped. A fault of the machine or the store would hit every problem, so it is raised."""
-    if isinstance(error, SetupError | StoreError):
-        raise error
-    return str(error)

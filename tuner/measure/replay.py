@@ -10,9 +10,10 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.errors import StoreError
 from tilewright.results.record import Key
 from tilewright.results.searches import Sweep, Trial
+from tilewright.tuner.measure.candidates import Candidate, Peer, RaceResults, Timing
 from tilewright.tuner.measure.errors import MeasurementError
-from tilewright.tuner.measure.methods import RACE, Entrant, Method, Peer, Standings, Timing
-from tilewright.tuner.measure.timer import IN_FLIGHT, Chore
+from tilewright.tuner.measure.methods import FINAL, Method
+from tilewright.tuner.measure.timer import IN_FLIGHT, Callback
 
 _SUFFIX = ".json.gz"
 
@@ -54,8 +55,10 @@ class Replay:
     def screen(self, configs: Iterable[Config]) -> Generator[Trial, None, None]:
         return self._playback.screen(configs)
 
-    def race(self, entrants: Sequence[Entrant], method: Method = RACE, meanwhile: Chore | None = None) -> Standings:
-        return self._playback.race(entrants)
+    def race(
+        self, candidates: Sequence[Candidate], method: Method = FINAL, meanwhile: Callback | None = None
+    ) -> RaceResults:
+        return self._playback.race(candidates)
 
 
 class Playback:
@@ -63,7 +66,7 @@ class Playback:
 
     def __init__(self, sweep: Sweep) -> None:
         self._screened = {trial.config: trial for trial in sweep.trials}
-        self._timings: dict[Entrant, Timing] = {
+        self._timings: dict[Candidate, Timing] = {
             config: Timing(time_us, sweep.noise) for config, time_us in settled_times_us(sweep).items()
         }
         if sweep.torch_us:
@@ -78,9 +81,11 @@ class Playback:
                 yield sent.popleft()
         yield from sent
 
-    def race(self, entrants: Sequence[Entrant]) -> Standings:
-        timings = {entrant: self._timings[entrant] for entrant in entrants if entrant in self._timings}
-        return Standings(timings, {entrant: "It was not recorded." for entrant in entrants if entrant not in timings})
+    def race(self, candidates: Sequence[Candidate]) -> RaceResults:
+        timings = {candidate: self._timings[candidate] for candidate in candidates if candidate in self._timings}
+        return RaceResults(
+            timings, {candidate: "It was not recorded." for candidate in candidates if candidate not in timings}
+        )
 
 
 def settled_times_us(sweep: Sweep) -> dict[Config, float]:

@@ -1,4 +1,4 @@
-"""What a search needs of whatever gives it times: a `Worker` on a GPU, or a `Replay` of recorded sweeps."""
+"""What a search needs of whatever gives it times: a `SubprocessTimer` on a GPU, or a `Replay` of recorded sweeps."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import Protocol
@@ -7,11 +7,12 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.gpu import Gpu
 from tilewright.results.record import Key
 from tilewright.results.searches import Trial
-from tilewright.tuner.measure.methods import RACE, Entrant, Method, Standings
+from tilewright.tuner.measure.candidates import Candidate, RaceResults
+from tilewright.tuner.measure.methods import FINAL, Method
 
 IN_FLIGHT = 4  # candidates queued at once, so that the card never waits for the choice of the next
 
-Chore = Callable[[], object]
+Callback = Callable[[], object]
 
 
 class Timer(Protocol):
@@ -35,5 +36,7 @@ class Timer(Protocol):
     def screen(self, configs: Iterable[Config]) -> Generator[Trial, None, None]:
         """A quick trial of each config, in any order. It takes each from `configs` as late as it can."""
 
-    def race(self, entrants: Sequence[Entrant], method: Method = RACE, meanwhile: Chore | None = None) -> Standings:
+    def race(
+        self, candidates: Sequence[Candidate], method: Method = FINAL, meanwhile: Callback | None = None
+    ) -> RaceResults:
         """A race is mostly rests, which the caller can use: `meanwhile` may be called once it is under way."""

@@ -9,10 +9,9 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.family import family
 from tilewright.results.searches import Sweep
 from tilewright.tuner.measure.replay import Playback, settled_times_us
-from tilewright.tuner.search.names import SamplerName
+from tilewright.tuner.search.samplers import SamplerName
 from tilewright.tuner.search.space import Space
-from tilewright.tuner.search.study import Search, fastest
-from tilewright.tuner.tuning.effort import USUAL_EFFORT
+from tilewright.tuner.search.study import LEADERS, TRIALS, Search, fastest
 
 Predict = Callable[[Sweep, Sequence[Config]], np.ndarray]  # each config's microseconds on the sweep's problem
 
@@ -46,7 +45,7 @@ def shipped_model(sweep: Sweep, configs: Sequence[Config]) -> np.ndarray:
 def compare_samplers(
     sweeps: Iterable[Sweep],
     predict: Predict = shipped_model,
-    trials: Sequence[int] = (USUAL_EFFORT.trials,),
+    trials: Sequence[int] = (TRIALS,),
     samplers: Sequence[SamplerName] = tuple(SamplerName),
     seeds: int = 3,
 ) -> list[Score]:
@@ -58,7 +57,7 @@ def compare_samplers(
             for seed in range(seeds if name in _USES_CHANCE else 1):
                 search = Search(space, name, count, seed=seed)
                 search.run(playback.screen)
-                leaders = fastest(search.trials)[: USUAL_EFFORT.leaders]
+                leaders = fastest(search.trials)[:LEADERS]
                 found.append(min(times_us.get(config, np.inf) for config in leaders) / min(times_us.values()) - 1)
     return [Score(name, count, tuple(found)) for (name, count), found in regrets.items()]
 

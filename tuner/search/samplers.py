@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,27 @@ from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tilewright.kernels.config import Config
-from tilewright.tuner.search.names import SamplerName
 from tilewright.tuner.search.space import Space
 from tilewright.tuner.search.surrogate import Surrogate
 
 PLACE = "place"  # a trial's one parameter: its config's place in the space
 OPTIMISM = 2.0  # in standard deviations
 # A model that is right about all that it favours may still be wrong about a whole schedule that it does not.
-SCOUT_EVERY = 4  # picks
-SCOUTING_BONUS = 0.25  # in log time, for a value of a switch that no pick has had
+EXPLORE_EVERY = 4  # picks
+EXPLORATION_BONUS = 0.25  # in log time, for a value of a switch that no pick has had
 SWITCH_VALUES = 4  # a knob with no more than these is a switch
 
 Distributions = dict[str, BaseDistribution]
+
+
+class SamplerName(StrEnum):
+    GP = "gp"
+    MODEL = "model"
+    TPE = "tpe"
+    RANDOM = "random"
+
+
+DEFAULT_SAMPLER = SamplerName.GP
 
 
 def knob_distributions(space: Space) -> Distributions:
@@ -124,8 +134,8 @@ class CorrectedModel(ListSampler):
 
     def _scores(self) -> np.ndarray:
         means, deviations = self._surrogate.log_times()
-        scouts = (self._tried.sum() + 1) % SCOUT_EVERY == 0
-        return means - OPTIMISM * deviations - (SCOUTING_BONUS * self._is_new.any(axis=0) if scouts else 0)
+        explores = (self._tried.sum() + 1) % EXPLORE_EVERY == 0
+        return means - OPTIMISM * deviations - (EXPLORATION_BONUS * self._is_new.any(axis=0) if explores else 0)
 
     def _claim(self, place: int) -> None:
         self._surrogate.claim(place)

@@ -11,11 +11,13 @@ from optuna.trial import TrialState
 from tilewright.kernels.config import Config
 from tilewright.results.searches import Trial
 from tilewright.tuner.measure.errors import MeasurementError
-from tilewright.tuner.search.names import SamplerName
-from tilewright.tuner.search.samplers import PLACE, SAMPLERS, knob_distributions, knob_trial
+from tilewright.tuner.search.samplers import PLACE, SAMPLERS, SamplerName, knob_distributions, knob_trial
 from tilewright.tuner.search.space import Space
 
-OPENING = 8  # candidates chosen before any is measured, so that they can be compiled during the previous problem
+TRIALS = 64  # configs that a search checks and screens, by default
+MOST_TRIALS = 2048  # the Gaussian process's memory and time grow with the square of it
+LEADERS = 6  # the fastest trials, which are timed again: one short burst flatters some
+FIRST_CANDIDATES = 8  # chosen before any is measured, so that they can be compiled during the previous problem
 _MOST_ASKS_PER_TRIAL = 3  # a failure does not use up a trial, but a search of failures must end
 
 optuna.logging.set_verbosity(max(optuna.logging.get_verbosity(), optuna.logging.WARNING))  # or it logs every study
@@ -33,8 +35,8 @@ class Search:
         self._study = optuna.create_study(sampler=SAMPLERS[sampler](space, hints, seed))
         self._running: dict[Config, optuna.Trial] = {}
         proposals = self._propose(min(len(space), _MOST_ASKS_PER_TRIAL * trials))
-        self.opening = list(islice(proposals, min(OPENING, trials)))
-        self._candidates = chain(self.opening, proposals)
+        self.first_candidates = list(islice(proposals, min(FIRST_CANDIDATES, trials)))
+        self._candidates = chain(self.first_candidates, proposals)
 
     def run(self, screen: Callable[[Iterable[Config]], Iterable[Trial]]) -> None:
         while (wanted := self._wanted - sum(trial.failure is None for trial in self.trials)) > 0:

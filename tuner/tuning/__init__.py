@@ -1,1 +1,1 @@
-"""From problems to records: how hard to search, one problem's search and races, a whole workload, and its summary."""
+"""From requests to outcomes: the loop that runs them, and the searches and sweeps that it runs."""

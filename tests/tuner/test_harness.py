@@ -1,0 +1,170 @@
+"""Checking and timing, in this process."""
+
+import ctypes
+from dataclasses import replace
+from functools import partial
+from unittest.mock import MagicMock, create_autospec
+
+import fake_card
+import pytest
+import torch
+from fake_card import GOOD, PROBLEM, TORCH_US, FakeCard, time_us
+
+from tilewright.kernels.config import FamilyName
+from tilewright.kernels.family import family
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.operators import baseline, dispatch
+from tilewright.results import Key
+from tilewright.tuner.measure import context as context_module
+from tilewright.tuner.measure.candidates import Peer
+from tilewright.tuner.measure.errors import MeasurementError, WrongResultError
+from tilewright.tuner.measure.harness import Harness
+from tilewright.tuner.measure.methods import COLD_BYTES, FINAL
+from tilewright.tuner.measure.operand_sets import OperandSets, set_bytes, sets_wanted
+from tilewright.tuner.measure.peers import cublaslt, inductor
+from tilewright.tuner.measure.reference import Reference
+from tilewright.tuner.workloads import read_workloads
+
+CPU = torch.device("cpu")
+
+
+def one_of_each_kind():
+    """The suites' kinds of work, shrunk."""
+    problems = read_workloads("dense", "batched", "fused", "scaled", "grouped").problems
+    small = {replace(it, m=24, n=160, k=256, batch=min(it.batch, 3)) for it in problems}
+    return [
+        *sorted(small, key=repr),
+        *(Problem.of(9, 17, 33, dtype) for dtype in ("fp16", "fp32", "fp64")),
+        Problem.of(24, 32, 96, "bf16", "m", "n", batch=3, grouping=Grouping.K),
+        Problem.of(24, 32, 64, "fp32", precision=Precision.TF32),
+        Problem.of(24, 32, 64, out_dtype="e4m3"),
+    ]
+
+
+@pytest.fixture
+def open_context(monkeypatch):
+    precision = torch.get_float32_matmul_precision()
+    yield partial(FakeCard, 0, {}, patch=monkeypatch.setattr)
+    torch.set_float32_matmul_precision(precision)
+
+
+def harness_on(card, problem):
+    return Harness(card, Key(H100.name, problem), dispatch.cubins(), pdl=True)
+
+
+@pytest.mark.parametrize("problem", one_of_each_kind(), ids=str)
+def test_the_reference_takes_a_right_result_and_no_other(problem):
+    sets = OperandSets(problem, 1, CPU)
+    reference, outputs = Reference(problem, sets.slots(0)), sets.outputs(1)
+    sets.poison_outputs(1)
+    with pytest.raises(WrongResultError):
+        reference.check(outputs)
+    fake_card.multiply(problem, sets.private_values)
+    reference.check(outputs)
+    assert reference.relative_error(baseline.bound(problem, sets.slots(0))()) < 0.04
+    sets.slots(0)["a"][:, :, -16:] = 0  # a kernel that drops its last step of K
+    fake_card.multiply(problem, sets.private_values)
+    with pytest.raises(WrongResultError):
+        reference.check(outputs)
+
+
+@pytest.mark.parametrize("name", [FamilyName.PORTABLE, FamilyName.HOPPER])
+def test_a_real_kernel_passes_on_the_emulator(emulator, open_context, name):
+    harness, owner = harness_on(open_context(emulated=True), PROBLEM), family(name)
+    configs = [it for it in owner.configs(PROBLEM, H100) if not it.splits_k]
+    config = min(configs, key=lambda it: it.tile_m * it.tile_n)
+    results = harness.race([config, Peer.TORCH], replace(FINAL, rounds=1, burst_us=1))
+    assert results.failures == {}
+    assert results.timings[config].error == pytest.approx(results.timings[Peer.TORCH].error, rel=0.05)
+
+
+def test_a_race_rests_before_every_turn(open_context):
+    card = open_context()
+    harness = harness_on(card, PROBLEM)
+    card.rests_s.clear()
+    results = harness.race([GOOD, Peer.TORCH])
+    assert card.rests_s == [0.025] * 10
+    assert (results.time_us(GOOD), results.time_us(Peer.TORCH)) == pytest.approx((time_us(GOOD), TORCH_US))
+
+
+def test_a_brief_turn_is_taken_again_if_the_card_waited_for_the_host(open_context):
+    card = open_context()
+    harness = harness_on(card, PROBLEM)
+    card.host_us = 700.0
+    assert harness.screen(GOOD) == pytest.approx(time_us(GOOD))
+
+
+def test_the_operand_sets_outgrow_l2():
+    for problem in map(Problem.of, (16, 8192), (4096, 8192), (4096, 8192)):
+        assert sets_wanted(problem) >= 2
+        assert sets_wanted(problem) * set_bytes(problem) >= COLD_BYTES
+
+
+def test_little_free_memory_means_fewer_operand_sets(open_context):
+    card = open_context()
+    card.leave_room_for(PROBLEM, sets=1)
+    harness = harness_on(card, PROBLEM)
+    assert harness.sets.count == 1
+    assert harness.screen(GOOD) == pytest.approx(time_us(GOOD))
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_anything_is_allocated(open_context):
+    with pytest.raises(MeasurementError, match=r"takes [\d,]+ MB of GPU memory, but 4 MB are free"):
+        harness_on(open_context(), Problem.of(16384, 16384, 16384, batch=1000))
+
+
+@pytest.mark.parametrize("problem", [it for it in one_of_each_kind() if it.epilogue.steps][::4], ids=str)
+def test_torch_compile_is_given_one_graph_that_serves_every_operand_set(problem, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    sets = OperandSets(problem, 2, CPU)
+    bound = inductor.binder(problem, sets.slots(0))
+    for slots in map(sets.slots, range(2)):
+        torch.testing.assert_close(bound(slots)(), baseline.bound(problem, slots)())
+
+
+def test_the_card_calls_torch_as_its_signatures_ask(monkeypatch):
+    cuda = create_autospec(torch.cuda)
+    cuda.mem_get_info.return_value, cuda.Event.return_value.elapsed_time.return_value = (1, 80), 0.25
+    monkeypatch.setattr(context_module, "torch", MagicMock(cuda=cuda))
+    monkeypatch.setattr(context_module, "devices", MagicMock())
+    card, graph = context_module.CudaContext(0), cuda.CUDAGraph.return_value
+    with pytest.raises(ZeroDivisionError):
+        card.capture(lambda: 1 / 0)
+    graph.capture_end.assert_called_once()  # or the stream would stay in capture
+    card.start()
+    card.stop()
+    assert (card.elapsed_us(), card.free_bytes(), card.can_capture(list), card.is_alive()) == (250, 1, True, True)
+    cuda.synchronize.side_effect = RuntimeError
+    assert not card.is_alive()
+
+
+@pytest.mark.parametrize("majors", ["kk", "kn", "mk", "mn"])
+def test_cublaslt_is_told_of_the_product_in_its_own_column_major_terms(majors, monkeypatch):
+    made = {}
+
+    def call(function, *arguments):
+        plain = [getattr(it, "_obj", it) for it in arguments]
+        if function.endswith("Create"):
+            plain[0].value = len(made) + 1
+            made[len(made) + 1] = {"sides": [getattr(it, "value", it) for it in plain[2:]]}
+        elif function.endswith("SetAttribute"):
+            made[plain[0].value][plain[1]] = plain[2].value
+        elif function == "Matmul":
+            transposes, (first, second, out) = made[plain[1].value], (matrix(*plain[at : at + 2]) for at in (3, 5, 10))
+            out.copy_((first.mT if transposes[3] else first) @ (second.mT if transposes[4] else second))
+
+    def matrix(address, layout):
+        about = made[layout.value]
+        rows, columns, pitch = about["sides"]
+        memory = (ctypes.c_int16 * (about[5] * about[6])).from_address(address.value)
+        elements = torch.frombuffer(memory, dtype=torch.bfloat16)
+        return elements.as_strided((about[5], rows, columns), (about[6], 1, pitch))
+
+    monkeypatch.setattr(cublaslt, "_call", call)
+    monkeypatch.setattr(cublaslt, "_handle", ctypes.c_void_p)
+    monkeypatch.setattr(cublaslt, "library", MagicMock())
+    problem = Problem.of(24, 41, 56, "bf16", *majors, batch=2)
+    sets = OperandSets(problem, 1, CPU)
+    cublaslt.Proposals(problem, 0, 0).run(0, *sets.private_values)
+    Reference(problem, sets.slots(0)).check(sets.outputs(1))
