@@ -1,6 +1,7 @@
 """Fitting the cost model, and picking a shortlist under it."""
 
-from dataclasses import replace
+from dataclasses import astuple
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.results.home import SHIPPED
 from tilewright.results.record import Key
 from tilewright.results.searches import Sweep
-from tilewright.tuner.calibration import fitting, shortlisting
+from tilewright.tuner.calibration import fitting, shortlisting, sweep_file
 from tilewright.tuner.calibration.problems import calibration_problems, untuned_problems
 from tilewright.tuner.workloads import read_workloads
 
@@ -26,12 +28,33 @@ def test_no_problem_of_a_suite_is_fitted_on():
     assert not {(it.n, it.k) for it in fitted_on} & {(it.n, it.k) for it in suites}
 
 
-def test_a_fit_finds_the_rate_of_a_card_with_slower_memory():
-    slower, evidence = replace(cost.fitted(), dram_rate=cost.fitted().dram_rate / 2), []
-    for problem in PROBLEMS:
-        work = fitting.work_of(Sweep(Key(H100.name, problem), H100, ""), FAMILY.configs(problem, H100)[::20])
-        evidence.append(fitting.Evidence(work, cost.Estimate(work, slower).total_us))
-    assert fitting.fit_constants(evidence, cost.fitted()).dram_rate == pytest.approx(slower.dram_rate, rel=0.02)
+@cache
+def evidence(held_out):
+    """Measured times: of the shipped sweeps, which no fit sees, or of a sample of the calibration sweeps."""
+    sweeps = Sweep.read_all(SHIPPED.sweeps)[::3] if held_out else sweep_file.read_sweeps()[::12]
+    return [fitting.Evidence.of(sweep) for sweep in sweeps]
+
+
+def held_out_error(constants):
+    """The median over problems of the contending configs' mean error, in log time."""
+    return np.median(
+        [it.weights @ abs(np.log(cost.Estimate(it.work, constants).total_us / it.times_us)) for it in evidence(True)]
+    )
+
+
+def test_the_calibration_file_holds_a_finished_sweep_of_each_problem_and_is_written_back_the_same(tmp_path):
+    sweeps = sweep_file.read_sweeps()
+    assert all(sweep.finished for sweep in sweeps)
+    assert {sweep.key.problem for sweep in sweeps} == {*calibration_problems(), *untuned_problems()}
+    sweep_file.write_sweeps(sweeps[9::-1], tmp_path / "copy.jsonl.gz")
+    assert sweep_file.read_sweeps(tmp_path / "copy.jsonl.gz") == sweeps[:10]
+
+
+def test_a_fit_to_measured_times_mends_wrong_constants_on_problems_that_it_never_saw():
+    shipped = cost.fitted()
+    wrong = type(shipped)(*(value * 0.6 for value in astuple(shipped)))
+    errors = [held_out_error(it) for it in (shipped, fitting.fit_constants(evidence(False), wrong), wrong)]
+    assert max(errors[:2]) < 0.1 < 0.2 < errors[2]
 
 
 def test_a_correction_learns_what_the_estimate_lacks_and_carries_it_to_another_problem():

@@ -3,20 +3,19 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, Operand, operands
-from tilewright.kernels.problem import Grouping, Problem
+from tilewright.kernels.problem import Problem
 from tilewright.operators.form import torch_dtype
+from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.methods import COLD_BYTES
 
 MOST_SETS = 256
 NUMBER = 0.75  # every number that an epilogue takes by value
 _SET_ALIGNMENT_BYTES = 512  # as torch's allocator gives
 _INT8_DEVIATION = 32.0
-_K_GROUP_STEP = 16  # torch's grouped kernel asserts that each part of K is aligned
 
 Slots = dict[str, Any]  # a (batch, rows, columns) tensor, or a number
 
@@ -40,15 +39,6 @@ def deviations(problem: Problem) -> tuple[float, float]:
     if problem.dtype is DType.INT8:
         return _INT8_DEVIATION, _INT8_DEVIATION
     return 1.0, 1.0 if problem.dtype.is_fp8 else max(problem.k, 1) ** -0.5
-
-
-def group_ends(problem: Problem) -> list[int]:
-    """Uneven groups, as routing gives them."""
-    rng = np.random.default_rng(0)
-    weights = rng.uniform(0.1, 1.1, problem.batch)
-    total, step = (problem.m, 1) if problem.grouping is Grouping.M else (problem.k, _K_GROUP_STEP)
-    ends = step * rng.multinomial(total // step, weights / weights.sum()).cumsum()
-    return [*map(int, ends[:-1]), total]
 
 
 def poison(memory: torch.Tensor) -> None:

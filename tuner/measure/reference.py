@@ -15,8 +15,9 @@ from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.operands import B_SLOTS, input_slot, operands
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
 from tilewright.operators.form import torch_dtype
+from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.errors import WrongResultError
-from tilewright.tuner.measure.operand_sets import Slots, deviations, group_ends
+from tilewright.tuner.measure.operand_sets import Slots, deviations
 
 PIECE_ELEMENTS = 1 << 25  # of the output are worked on at a time, which bounds the temporaries
 _TEMPORARIES = 12
