@@ -14,12 +14,15 @@ TEST_FLAGS ?= $(if $(GPU),,--numprocesses auto --maxprocesses 8 --dist loadfile)
 NAMESPACE := build/namespace
 LINKS := $(PACKAGES:%=$(NAMESPACE)/tilewright/%)
 
+# The NVRTC of torch's cu128 builds, under which the tests compile too. It lies apart, where nothing else finds it.
+NVRTC_12 := build/nvrtc12
+
 ifeq ($(origin PYTHON),command line)
   ready = $(LINKS)
   export PYTHONPATH := $(CURDIR)/$(NAMESPACE)$(if $(PYTHONPATH),:$(PYTHONPATH))
 else
   PYTHON := .venv/bin/python
-  ready = .venv/ready-to-$(1)
+  ready = .venv/ready-to-$(1) $(if $(filter test,$(1)),$(NVRTC_12))
 endif
 
 # Without -P, the folder kernels/ would hide Hugging Face's package of that name, which transformers imports.
@@ -51,6 +54,9 @@ lint: $(call ready,lint) $(LINKS)
 	test -x .venv/bin/pip || python3 -m venv .venv
 	.venv/bin/pip install --quiet $(PINS) --editable ".$(EXTRAS)"
 	touch $@
+
+$(NVRTC_12): | .venv/ready-to-test
+	.venv/bin/pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.8.93
 
 $(LINKS):
 	mkdir -p $(@D)
