@@ -115,7 +115,8 @@ from tilewright.kernels.runtime import nvrtc
 nvrtc.use_library(sys.argv[1])
 image = nvrtc.compile_kernel(Kernel("one", {ONE.source!r}, "sm_90a", 32)).image
 mapped = {{line.split()[-1] for line in open("/proc/self/maps") if "libnvrtc.so" in line}}
-print(json.dumps([nvrtc.version(), image.hex(), sorted(mapped), sorted({{"torch", "numpy", "cuda"}} & set(sys.modules))]))
+heavy = {{"torch", "numpy", "cuda"}} & set(sys.modules)
+print(json.dumps([nvrtc.version(), image.hex(), sorted(mapped), sorted(heavy)]))
 """
 
 
