@@ -17,9 +17,9 @@ from tilewright.results.dashboard.rows import run_view
 from tilewright.results.dashboard.savings import Estimator
 from tilewright.results.dashboard.tuned import in_use
 from tilewright.results.home import SHIPPED
+from tilewright.results.routing import group_ends
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import Trial
-from tilewright.tuner.measure.operand_sets import group_ends
 
 ROW = Measurement(Problem.of(16, 4096, 1024), time_us=10.0, torch_us=12.0, origin="model")
 INT8 = replace(ROW, problem=Problem.of(16, 4096, 1024, "int8"))
