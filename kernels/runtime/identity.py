@@ -118,7 +118,9 @@ def _nominal_ctas(gpu: Gpu, kernel: Kernel) -> int:
 
 def _launch_numbers(launch: Launch) -> list[int | str]:
     kernel = launch.kernel
-    parameters = (number for field in launch.fields for number in _field_numbers(field))
+    parameters = [number for field in launch.fields for number in _field_numbers(field)]
+    while parameters[-1:] == [0]:  # a new switch at the end, left off, changes only the kernels whose code reads it
+        parameters.pop()
     return [*map(int, (launch.grid, kernel.threads, kernel.smem_bytes, kernel.cluster)), *parameters]
 
 

@@ -80,6 +80,18 @@ def test_a_launch_s_numbers_change_it_though_the_cubin_is_the_same(measured, cub
     assert identity.verify([measured, replace(measured, config=other)], cubins) == [Verdict.SAME, Verdict.CHANGED]
 
 
+@pytest.mark.parametrize(("value", "verdict"), [(0, Verdict.SAME), (1, Verdict.CHANGED)])
+def test_a_new_last_parameter_counts_only_if_it_is_set(measured, cubins, monkeypatch, value, verdict):
+    plan = HOPPER.plan
+
+    def longer_plan(*arguments):
+        (launch,) = (old := plan(*arguments)).launches
+        return replace(old, launches=(replace(launch, fields=(*launch.fields, value)),))
+
+    monkeypatch.setattr(HOPPER, "plan", longer_plan)
+    assert identity.verify([measured], cubins) == [verdict]
+
+
 def test_what_another_compiler_built_is_unverified(measured, cubins):
     major, minor = nvrtc.version()
     others = ["", "0123456789ab", f"11.8.89:{'0' * 16}", f"{major}.{minor}.9999:{'0' * 16}"]
