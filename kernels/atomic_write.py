@@ -9,7 +9,7 @@ from pathlib import Path
 
 # A writer holds a lock on its draft, and the system frees that lock when the writer dies.
 _DRAFT = re.compile(r"\.tilewright-[0-9a-f]{32}\.draft")
-# Release 0.1.0 locked no draft, so only their age tells that these have no writer.
+# The first release locked no draft, so only their age tells that these have no writer.
 _UNLOCKED_DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft|[0-9a-f]{32}\.cubin\.[0-9a-f]{32}")
 _LONGEST_WRITE_S = 60
 _MANY_FILES = 256  # a process lists a larger folder only once
@@ -24,7 +24,7 @@ def publish(path: Path, content: bytes, *, fsync: bool = False) -> None:
     """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(target.parent)
+    remove_abandoned_drafts(target.parent)
     while not _write_and_rename(target, content, fsync):
         pass
 
@@ -50,7 +50,8 @@ def _write_and_rename(target: Path, content: bytes, fsync: bool) -> bool:
         draft.unlink(missing_ok=True)
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Those whose writers have died. It never raises."""
     if folder in _large_folders:
         return
     names: list[str] = []

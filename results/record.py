@@ -1,4 +1,4 @@
-"""A record is the outcome of tuning one key: one line of a store."""
+"""A record is the winner of tuning one key: one line of a store."""
 
 import json
 from dataclasses import dataclass, field, fields, replace

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilewright.kernels.atomic_write import remove_abandoned_drafts
 from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
 from tilewright.results.files import (
@@ -128,6 +129,7 @@ class Store(LineFile):
         with reporting("write", self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self.path.resolve()}.lock"):
+                remove_abandoned_drafts(self.path.resolve().parent)  # of a killed rewrite, which may have been the last
                 yield
 
     def _append(self, records: Iterable[Record]) -> None:

@@ -54,7 +54,7 @@ def fingerprint(config: Config, problem: Problem, gpu: Gpu, cubins: CubinCache) 
 
 
 def compiler_in(stored: str) -> str | None:
-    """The version of NVRTC in a stored fingerprint. Those of release 0.1.0, hashes of text, have none."""
+    """The version of NVRTC in a stored fingerprint. The first release's, hashes of text, have none."""
     found = _FINGERPRINT.fullmatch(stored)
     return found["compiler"] if found else None
 

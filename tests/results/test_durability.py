@@ -165,6 +165,20 @@ def test_a_rewrite_that_fails_leaves_the_old_file(store, record, home, monkeypat
     assert list(home.glob(".*")) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_killed_rewrite_leaves_the_old_file_and_the_next_append_removes_its_draft(store, record, home):
+    def die_in_a_rewrite():
+        os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+        store.replace(record(time_us=11.0))
+
+    store.add(record())
+    (writer := FORK.Process(target=die_in_a_rewrite)).start()
+    writer.join()
+    assert len(list(home.glob(".*"))) == 1
+    store.add(record(32))
+    assert (store.records(), list(home.glob(".*"))) == ([record(), record(32)], [])
+
+
 def test_a_pruned_line_survives_a_torn_one_before_it(store, record):
     store.add(record(), loser := record(time_us=11.0))
     store.pruned_path.write_text('{"format":1,"ke')

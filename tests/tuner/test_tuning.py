@@ -1,4 +1,4 @@
-"""Tuning through the real timer process and harness, on a fake card."""
+"""Tuning through the real measuring process and harness, on a fake card."""
 
 import json
 from dataclasses import replace
