@@ -9,12 +9,13 @@ from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_UNLIMITED_COLUMNS = 10_000
+_MAX_FOLDED_ROWS = 1000  # rich takes over a millisecond to lay out each row
 
 Row = Mapping[str, Any]  # values are text, numbers, booleans or None
 
@@ -50,20 +51,39 @@ def remark(message: str) -> None:
 
 def printable(text: str) -> str:
     """Without control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _print_for_people(names: list[str], cells: list[list[Any]], title: str) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for index, name in enumerate(names):
-        numeric = any(isinstance(line[index], int | float) for line in cells)
-        table.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")
-    for line in cells:
-        table.add_row(*(Text(_shown(value)) for value in line))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS)
+    console = Console()
     if title:
-        console.print(Text(printable(title), style="bold"))
-    console.print(table)
+        console.print(Text(printable(title), style="bold"), soft_wrap=not console.is_terminal)
+    lines = [[*map(printable, names)], *([*map(_shown, line)] for line in cells)]
+    numeric = [any(isinstance(line[index], int | float) for line in cells) for index in range(len(names))]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    if sys.stdout.isatty() and len(_padded(names, widths, numeric)) > console.width and len(cells) <= _MAX_FOLDED_ROWS:
+        console.print(_folding_table(lines, numeric))
+    else:
+        header, *rows = (_padded(line, widths, numeric).rstrip() for line in lines)
+        console.print(Text(header, style="bold"), soft_wrap=True)
+        sys.stdout.writelines(f"{row}\n" for row in rows)
+
+
+def _padded(line: list[str], widths: list[int], numeric: list[bool]) -> str:
+    gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+    return "  ".join(gap + text if right else text + gap for text, gap, right in zip(line, gaps, numeric, strict=True))
+
+
+def _folding_table(lines: list[list[str]], numeric: list[bool]) -> Table:
+    """A table that folds its long cells to fit the terminal."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for name, right in zip(lines[0], numeric, strict=True):
+        table.add_column(Text(name), justify="right" if right else "left", overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*map(Text, line))
+    return table
 
 
 def _shown(value: Any) -> str:

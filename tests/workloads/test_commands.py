@@ -17,6 +17,7 @@ from tilewright.kernels.runtime.nvrtc import Cubin
 from tilewright.operators import dispatch, settings
 from tilewright.results.record import Record
 from tilewright.tuner.cli import main
+from tilewright.tuner.tables import print_table
 from tilewright.tuner.workloads import read_workloads
 
 SMALL = Problem.of(24, 48, 64)
@@ -39,6 +40,24 @@ def test_shapes_prints_the_promised_columns(run, data):
         "o,1,1,1024,512,fp16,k,k,1",
         "o,1,16,1024,512,fp16,k,k,1",
     ]
+
+
+def test_a_table_for_people_has_aligned_columns_and_no_control_characters(run, tmp_path):
+    (path := tmp_path / "given").write_text("group,m,n,k\n解码,1,4096,8\n[b]\x1b[2Jx,128,8,8\n")
+    assert run("shapes", path).splitlines() == [
+        "group     batch    m     n  k  dtype  a_major  b_major  count",
+        "解码          1    1  4096  8  bf16   k        k            1",
+        "[b] [2Jx      1  128     8  8  bf16   k        k            1",
+    ]
+
+
+def test_a_terminal_gets_long_cells_folded(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    print_table([{"check": "driver", "found": "word " * 12}])
+    printed = capsys.readouterr().out
+    assert printed.count("word") == 12
+    assert max(line.count("word") for line in printed.splitlines()) <= 4
 
 
 @pytest.mark.parametrize("style", ["csv", "json"])

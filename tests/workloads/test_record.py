@@ -17,6 +17,10 @@ def tensor(*shape, dtype=torch.bfloat16, **rest):
     return torch.randn(shape, dtype=dtype, **rest)
 
 
+def fp8(*shape):
+    return torch.empty(shape, dtype=torch.float8_e4m3fn, device="meta")
+
+
 def counts(workload):
     return {entry.problem: entry.count for entry in workload}
 
@@ -69,6 +73,17 @@ CALLS = {
         lambda a, b, s: ops.gemm(a, b, scale_a=s, scale_b=s, out_dtype=torch.float16),
         lambda: (tensor(16, 64).to(torch.float8_e4m3fn), tensor(96, 64).to(torch.float8_e4m3fn).T, torch.ones(())),
     ),
+    "a vector": (torch.mv, ops.gemm, lambda: (tensor(16, 64), tensor(64))),
+    "a vector and a sum": (
+        lambda a, b, c: torch.addmv(c, a, b),
+        lambda a, b, c: ops.gemm(a, b[:, None], c[:, None]),
+        lambda: (tensor(16, 64), tensor(64), tensor(16)),
+    ),
+    "fp8 by recipe": (
+        lambda a, b, s, t: F.scaled_mm(a, b, s, F.ScalingType.RowWise, t, F.ScalingType.RowWise, use_fast_accum=True),
+        lambda a, b, s, t: ops.gemm(a, b, scale_a=s, scale_b=t, fast_accum=True),
+        lambda: (fp8(16, 64), fp8(96, 64).T, torch.ones(16, 1, device="meta"), torch.ones(1, 96, device="meta")),
+    ),
     "groups": (
         torch._grouped_mm,
         ops.grouped_gemm,
@@ -87,6 +102,33 @@ def test_torchs_call_poses_the_problem_that_ours_looks_up(name, tmp_path):
     assert [entry.count for entry in workload] == [2]
     workload.save(tmp_path / "saved")
     assert list(read_workloads(tmp_path / "saved")) == list(workload)
+
+
+@pytest.mark.parametrize("name", ["a vector", "a vector and a sum", "fp8 by recipe"])
+def test_a_trace_holds_what_a_recording_does(name, tmp_path):
+    theirs, _, make_arguments = CALLS[name]
+    arguments = make_arguments()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        theirs(*arguments)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    with tuner.record() as workload:
+        theirs(*arguments)
+    assert counts(read_workloads(tmp_path / "trace.json")) == counts(workload)
+
+
+@pytest.mark.filterwarnings("ignore:.*verrid")
+def test_a_product_counts_once_where_atens_kernel_is_replaced_by_another_product():
+    a, b, inner = tensor(16, 64), tensor(64, 96), []
+
+    def mm(a, b):
+        inner.append(a)
+        return torch.bmm(a[None], b[None])[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", mm, "CPU")
+        with tuner.record() as workload:
+            a @ b
+    assert (counts(workload), len(inner)) == ({Problem.of(16, 96, 64, b_major="n"): 1}, 1)
 
 
 def test_a_users_epilogue_survives_saving(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import tracemalloc
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.tuner.workloads import read_workloads
+from tilewright.tuner.workloads.formats import trace
 from tilewright.tuner.workloads.fusions import fusion_name, with_fusion
 
 
@@ -98,6 +100,17 @@ def test_a_log_skips_queries_and_reads_epilogues(read):
     assert (entry.problem, entry.count) == (with_fusion(Problem.of(16, 96, 64, "fp16"), "bias_relu"), 1)
 
 
+def test_a_beta_on_the_gpu_is_any_beta(read):
+    call = (
+        "[12:00][cublasLt][7][Trace][cublasLtMatmul] Adesc=[type=R_16F rows=96 cols=64 ld=96]"
+        " Bdesc=[type=R_16F rows=64 cols=16 ld=64] Ddesc=[type=R_16F rows=96 cols=16 ld=96]"
+        " computeDesc=[computeType=COMPUTE_32F] beta={} outOfPlace=0\r\n"
+    )
+    workload = read((call.format("?") * 2 + call.format("0.25")).encode("utf-16"))
+    assert [(e.problem.m, e.problem.n, e.problem.k, e.count) for e in workload] == [(16, 96, 64, 3)]
+    assert "beta" in workload.notes[0]
+
+
 def test_a_trace_counts_only_the_outermost_products(data):
     found = [
         (p.batch, p.m, p.n, p.k, p.dtype, p.grouping, fusion_name(p), entry.count)
@@ -143,6 +156,70 @@ SHAPES = {"Input Dims": [[8, 16], [16, 32]], "Input type": ["float", "float"]}
 def test_a_useless_recording_says_why(read, content, message):
     with pytest.raises(ArgumentError, match=message):
         read(content)
+
+
+def without_strides(path):
+    document = json.loads(gzip.decompress(path.read_bytes()))
+    for each in document["traceEvents"]:
+        each.get("args", {}).pop("Input Strides", None)
+    return json.dumps(document)
+
+
+def test_with_no_strides_a_linear_layer_tells_its_majors(read):
+    addmm = {
+        "Input Dims": [[2048], [8, 512], [512, 2048], [], []],
+        "Input type": [*["c10::Half"] * 3, "Scalar", "Scalar"],
+    }
+    linear = event("aten::linear", **{"Input Dims": [[8, 512], [2048, 512], [2048]]}) | {"dur": 8}
+    inside = [linear, event("aten::addmm", ts=1, **addmm)]
+    workload = read(json.dumps(inside))
+    assert (workload.problems, workload.notes) == ([with_fusion(Problem.of(8, 2048, 512, "fp16"), "bias")], [])
+
+    elsewhere = [event("aten::addmm", ts=20, **addmm), event("aten::addmm", ts=1, **addmm) | {"tid": 2}]
+    workload = read(json.dumps(inside + elsewhere))
+    assert {entry.problem.b_major: entry.count for entry in workload} == {"k": 1, "n": 2}
+    assert "no strides" in workload.notes[0]
+
+
+def test_with_no_strides_a_training_step_still_has_its_layers_majors(data, read):
+    def layers(workload):
+        return {entry.problem: entry.count for entry in workload if entry.problem.batch == 1}
+
+    path = data / "llama/trace.json.gz"
+    assert layers(read(without_strides(path))) == layers(read_workloads(path))
+
+
+@pytest.mark.parametrize(("recipes", "found"), [(("[4]", "[5]"), [True]), (("[3]", "[3]"), [])])
+def test_a_scaled_product_is_read_by_its_recipes(read, recipes, found):
+    kinds = ["c10::Float8_e4m3fn"] * 2 + ["TensorList", "ScalarList", "ScalarList"] * 2
+    dims = [[16, 256], [256, 512], [[16, 2]], [], [], [[4, 4]], [], []]
+    values = ["", "", "", recipes[0], "[]", "", recipes[1], "[]"]
+    scaled = event("aten::_scaled_mm_v2", **{"Input Dims": dims, "Input type": kinds, "Concrete Inputs": values})
+    workload = read(json.dumps([scaled, event(ts=1, **SHAPES), event(ts=9, **SHAPES)]))
+    *problems, plain = workload
+    assert ([entry.problem.block_scaled for entry in problems], plain.count) == (found, 1)
+    assert any("left out" in note for note in workload.notes) != bool(found)
+
+
+def test_a_trace_may_have_a_byte_order_mark_and_stray_bytes(read):
+    text = json.dumps([event("kernel NAME"), event(**SHAPES)]).encode("utf-8-sig").replace(b"NAME", b"\xff")
+    assert [problem.n for problem in read(text).problems] == [32]
+
+
+def test_a_long_string_is_scanned_a_few_times_and_has_a_limit(monkeypatch):
+    class Counted(io.StringIO):
+        reads = 0
+
+        def read(self, size):
+            self.reads += 1
+            return super().read(size)
+
+    text = json.dumps([event("x" * (8 << 20)), event(**SHAPES)])
+    assert len(trace.read_trace(file := Counted(text), is_bare_list=True)) == 1
+    assert file.reads <= 10  # the parser scans the string so far after each
+    monkeypatch.setattr(trace, "MAX_EVENT_BYTES", 1 << 20)
+    with pytest.raises(ArgumentError, match="at most 1 MiB, but event 1"):
+        trace.read_trace(io.StringIO(text), is_bare_list=True)
 
 
 def test_a_trace_is_never_held_in_memory(tmp_path, read):

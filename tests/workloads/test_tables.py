@@ -34,7 +34,6 @@ FORMS = {
     "excel's hint": "sep=,\n" + CLEAN,
     "thousands": CLEAN.replace("14336", '"14,336"').replace("bf16", "torch.bfloat16"),
     "with an index": FRAME.to_csv(),
-    "aligned": FRAME.to_string(index=False),
     "markdown": "```\n{}\n|-|-|\n{}\n{}\n```".format(*(f"|{x}|".replace(",", "|") for x in CLEAN.split())),
     "header twice": CLEAN + CLEAN.partition("\n")[0],
     "total": CLEAN + "Total,2064,4864,18432,,1232\n",
@@ -42,7 +41,7 @@ FORMS = {
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "json": json.dumps(ROWS),
-    "json with a bom": "\ufeff" + json.dumps({"shapes": ROWS}),
+    "json with a bom": "\ufeff" + json.dumps(ROWS),
     "json lines": FRAME.to_json(orient="records", lines=True),
     "json columns": FRAME.to_json(),
 }
@@ -60,11 +59,13 @@ def test_a_tables_other_numbers_show_that_a_mark_is_for_thousands(read, row):
 
 def test_what_was_not_read_is_noted(read):
     notes = read("name,m,n,k,dtpye\nup,8,8,8,fp16\nTotal,8,8,8,\n").notes
-    assert notes == [
-        "The column 'name' was not read.",
-        "The column 'dtpye' was not read.",
-        "The total (line 3) was left out.",
-    ]
+    assert notes == ["The total (line 3) was left out.", "The columns 'name', 'dtpye' were not read."]
+
+
+@pytest.mark.parametrize("placeholder", ["n/a", "N/A", "#N/A", "NA", "-", "\u2014", "None", "null"])
+def test_a_placeholder_in_an_optional_column_is_an_empty_cell(read, placeholder):
+    table = "group,m,n,k,time_us,count,dtype,epilogue\nx,8,8,8,x,x,x,x\n,16,8,8,NaN,,,\n".replace("x", placeholder)
+    assert list(read(table)) == [Entry(Problem.of(8, 8, 8), group=placeholder), Entry(Problem.of(16, 8, 8))]
 
 
 def test_repeated_rows_are_merged(read):
@@ -84,6 +85,8 @@ def test_settings_fill_only_what_a_row_leaves_open(read):
     [
         ("m", "many", "m to be a whole number, but got 'many'"),
         ("m", "", "m to be a whole number"),
+        ("m", "#DIV/0!", "m to be a whole number"),
+        ("m", "n/a", "m to be a whole number"),
         ("n", "-4", "n to be a whole number"),
         ("n", "0", "n to be 1 or more"),
         ("k", "12.5", "k to be a whole number"),
@@ -94,6 +97,7 @@ def test_settings_fill_only_what_a_row_leaves_open(read):
         ("a_major", "n", "a_major to be k or m"),
         ("epilogue", "softmax", "an epilogue among"),
         ("time_us", "-1", "time_us to be a positive number"),
+        ("bias", "maybe", "bias to be true or false"),
         ("block_scaled", "maybe", "true or false"),
         ("block_scaled", "true", "FP8"),
         ("b_dtype", "int8", "int8"),
@@ -114,7 +118,7 @@ def test_a_bad_row_is_named_with_its_line(read, column, cell, message):
     [
         ("", "Expected a table"),
         ("m,n\n1,2\n", "Expected a table"),
-        (bytes(range(256)), "Expected a table"),
+        (CLEAN.encode("cp1252"), "line 2 is neither. Save it as UTF-8"),
         ("m,n,k\n", "at least one problem"),
         ("m,n,k,M\n1,2,3,4\n", "one column for m"),
         (b"PK\x03\x04rest", "Save the sheet as CSV"),

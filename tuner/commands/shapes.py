@@ -3,7 +3,7 @@
 from tilewright.tuner.tables import Format, FormatOption, print_table
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload
-from tilewright.tuner.workloads.formats.rows import RARE_COLUMNS, USUAL_COLUMNS, row_of_entry
+from tilewright.tuner.workloads.rows import RARE_COLUMNS, USUAL_COLUMNS, row_of_entry
 
 
 @takes_workload

@@ -26,16 +26,16 @@ def warmup(
     style: FormatOption = Format.TABLE,
 ) -> None:
     """Compile the kernels that a workload will launch, so that no call waits for the compiler."""
-    problems = _with_every_m(workload.problems) if every_m else workload.problems
+    problems = with_every_m(workload.problems) if every_m else workload.problems
     card = _card(gpu)
-    from tilewright.tuner.workloads.warming import warm  # it imports torch
+    from tilewright.tuner.workloads.warmup import warm  # it imports torch
 
     warmed = warm(problems, card, _track)
     counts = {name: getattr(warmed, name) for name in ("problems", "on_torch", "kernels", "compiled")}
     print_table([{"gpu": card.name, **counts, "folder": str(warmed.cubins.folder)}], style)
 
 
-def _with_every_m(problems: list[Problem]) -> list[Problem]:
+def with_every_m(problems: list[Problem]) -> list[Problem]:
     largest = {each.with_m(1): each.m for each in sorted(problems, key=lambda each: each.m)}
     if (count := sum(largest.values())) > MAX_PROBLEMS:
         raise ArgumentError(f"Expected at most {MAX_PROBLEMS:,} problems with --every-m, but got {count:,}.")

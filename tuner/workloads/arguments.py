@@ -44,6 +44,9 @@ def _read(
     tokens: Annotated[str, _option(metavar="M,...", help="Token counts, for a model's config.json.")] = "",
     tp: Annotated[str, _option(metavar="RANKS,...", help="Tensor-parallel sizes, for a model.")] = "1",
     fused: Annotated[bool, _option("--fused/--unfused", help="Join a model's q, k and v, and its gate and up.")] = True,
+    transformers: Annotated[
+        bool, _option("--transformers", help="A model's layers as transformers runs them.")
+    ] = False,
     backward: Annotated[bool, _option("--backward", help="Add the two backward products of a model's layers.")] = False,
     group: Annotated[str, _option(metavar="NAME,...", help="Keep only these groups.")] = "",
 ) -> Workload:
@@ -55,6 +58,7 @@ def _read(
         tokens=tuple(parse_whole(item, "--tokens") for item in _items(tokens)),
         tp=tuple(parse_whole(item, "--tp") for item in _items(tp)),
         fused=fused,
+        transformers=transformers,
         backward=backward,
         groups=_items(group),
     )

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, fields
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, Self
 
 from tilewright.kernels import posing
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.errors import ArgumentTypeError, UnsupportedError
+from tilewright.kernels.errors import UnsupportedError
 from tilewright.kernels.problem import SCALE_BLOCK, Problem
 from tilewright.tuner.workloads.spelling import find_dtype
-from tilewright.tuner.workloads.workload import Entry, Workload
 
 
 class Tensor(NamedTuple):
@@ -43,6 +43,15 @@ class Tensor(NamedTuple):
             return cls(dtype, (rows, cols), strides)
         return cls(dtype, (batch, rows, cols), (pitch * lines if batch_stride is None else batch_stride, *strides))
 
+    def as_column(self) -> Self:
+        return self._replace(shape=(*self.shape, 1), strides=self.strides and (*self.strides, 1))
+
+    def column_major(self) -> Self:
+        """The dense tensor of this shape whose matrices are stored transposed."""
+        *batch, rows, _ = self.shape
+        batch_strides = (prod(self.shape[axis + 1 :]) for axis in range(len(batch)))
+        return self._replace(strides=(*batch_strides, 1, rows))
+
     def view(self) -> posing.View:
         if self.strides is None:
             return posing.View.dense(_dtype(self.dtype), *self.shape)
@@ -70,19 +79,13 @@ class Call:
     tf32: bool = False
 
 
-def scales(mode: str, m: int, n: int, k: int) -> dict[str, Any]:
-    """A call's `scale_a` and `scale_b`, for each `tensor`, `row` or `block`."""
+def scales(mode: str, m: int, n: int, k: int, groups: int = 0) -> dict[str, Any]:
+    """A call's `scale_a` and `scale_b`, for each `tensor`, `row` or `block`. Each of `groups` has its own B."""
     k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
     of_a, of_b = {"tensor": ((), ()), "row": ((m, 1), (1, n)), "block": ((m, k_blocks), (k_blocks, n_blocks))}[mode]
+    if groups:
+        of_b = (groups, *(of_b or (1, 1)))
     return {"scale_a": Tensor(DType.FP32, of_a), "scale_b": Tensor(DType.FP32, of_b)}
-
-
-def add_call(workload: Workload, call: Call, count: int = 1, group: str = "", time_us: float | None = None) -> None:
-    """A call that no kernel could take leaves a note."""
-    try:
-        workload.add(Entry(problem_of(call), count, group, time_us))
-    except (UnsupportedError, ArgumentTypeError) as error:
-        workload.note(f"Some calls were left out: {error}")
 
 
 @lru_cache(maxsize=4096)

@@ -2,43 +2,62 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.epilogue.trace import Activation
 from tilewright.kernels.errors import ArgumentError, TilewrightError
 from tilewright.kernels.problem import Problem
 from tilewright.tuner.workloads.calls import Call, Tensor, problem_of, scales
 
+_SCALE_MODES = ("tensor", "row")
+_PARTS = [
+    ("bias",),
+    ("residual",),
+    ("bias", "residual"),
+    *((*before, activation) for before in ((), ("bias",), ("gated",)) for activation in Activation),
+    *((f"{mode}_scales", *after) for after in ((), ("bias",)) for mode in _SCALE_MODES),
+]
+_NAMES = {"_".join(parts): parts for parts in _PARTS}
+
 
 def with_fusion(problem: Problem, name: str) -> Problem:
-    known = _arguments(problem)
-    if name not in known:
-        raise ArgumentError(f"Expected an epilogue among {', '.join(known)}, but got {name[:40]!r}.")
-    return _fused(problem, known[name])
+    if name not in _NAMES:
+        raise ArgumentError(f"Expected an epilogue among {', '.join(_NAMES)}, but got {name[:40]!r}.")
+    return replace(problem, epilogue=_epilogue(name, *_traits(problem)))
 
 
 def fusion_name(problem: Problem) -> str | None:
-    for name, arguments in _arguments(problem).items():
+    return _names_by_epilogue(_traits(problem)).get(problem.epilogue)
+
+
+def _traits(p: Problem) -> tuple[Any, ...]:
+    """All that an epilogue depends on: the dtypes, and which extents are 1."""
+    return p.dtype, p.b_dtype, p.out_dtype, min(p.m, 2), min(p.n, 2), min(p.batch, 2)
+
+
+@cache
+def _names_by_epilogue(traits: tuple[Any, ...]) -> dict[Program, str]:
+    names: dict[Program, str] = {}
+    for name in _NAMES:
         with suppress(TilewrightError):  # not every fusion suits every dtype
-            if _fused(problem, arguments) == problem:
-                return name
-    return None
+            names.setdefault(_epilogue(name, *traits), name)
+    return names
 
 
-def _fused(p: Problem, arguments: dict[str, Any]) -> Problem:
-    weight_rows = p.n * (2 if "gated" in arguments else 1)
-    a, b = Tensor.matrix(p.dtype, p.m, p.k, batch=p.batch), Tensor.matrix(p.b_dtype, p.k, weight_rows, False, p.batch)
-    return replace(p, epilogue=problem_of(Call(a, b, out_dtype=p.out_dtype, **arguments)).epilogue)
-
-
-def _arguments(p: Problem) -> dict[str, dict[str, Any]]:
-    bias, residual = Tensor.dense(p.out_dtype, p.n), Tensor.matrix(p.out_dtype, p.m, p.n, batch=p.batch)
-    return {
-        "bias": {"bias": bias},
-        "residual": {"c": residual},
-        "bias_residual": {"bias": bias, "c": residual},
-        **{name: {"activation": name} for name in Activation},
-        **{f"bias_{name}": {"bias": bias, "activation": name} for name in Activation},
-        **{f"gated_{name}": {"gated": True, "activation": name} for name in Activation},
-        **{f"{mode}_scales": scales(mode, p.m, p.n, p.k) for mode in ("tensor", "row")},
+@cache
+def _epilogue(name: str, dtype: DType, b_dtype: DType, out_dtype: DType, m: int, n: int, batch: int) -> Program:
+    k = 2
+    parts: dict[str, dict[str, Any]] = {
+        "bias": {"bias": Tensor.dense(out_dtype, n)},
+        "residual": {"c": Tensor.matrix(out_dtype, m, n, batch=batch)},
+        "gated": {"gated": True},
+        **{activation: {"activation": activation} for activation in Activation},
+        **{f"{mode}_scales": scales(mode, m, n, k) for mode in _SCALE_MODES},
     }
+    arguments = {key: value for part in _NAMES[name] for key, value in parts[part].items()}
+    weight_rows = n * (2 if "gated" in arguments else 1)
+    a, b = Tensor.matrix(dtype, m, k, batch=batch), Tensor.matrix(b_dtype, k, weight_rows, False, batch)
+    return problem_of(Call(a, b, out_dtype=out_dtype, **arguments)).epilogue

@@ -15,14 +15,15 @@ from typing import IO, Any
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError
 from tilewright.kernels.problem import Precision, Problem
+from tilewright.tuner.workloads.entry import Entry
 from tilewright.tuner.workloads.formats.blas import CUBLASLT_MARK, TUNABLEOP_MARK, read_cublaslt, read_tunableop
-from tilewright.tuner.workloads.formats.located import located
-from tilewright.tuner.workloads.formats.model import is_model_config, read_model
+from tilewright.tuner.workloads.formats.error_context import error_context
 from tilewright.tuner.workloads.formats.table import read_json_table, read_text_table
 from tilewright.tuner.workloads.formats.trace import TRACE_MARK, read_trace
+from tilewright.tuner.workloads.models import is_model_config, read_model
 from tilewright.tuner.workloads.settings import ReadSettings
 from tilewright.tuner.workloads.suites import SUITES, read_suite
-from tilewright.tuner.workloads.workload import Entry, Workload
+from tilewright.tuner.workloads.workload import Workload
 
 Source = str | PathLike[str] | Problem | Workload | Iterable["Source"]
 
@@ -56,7 +57,7 @@ def _read_source(source: Source, settings: ReadSettings) -> Workload:
     if isinstance(source, str) and "://" in source:  # it may hold a password, so it is not repeated
         raise ArgumentError("Expected MxNxK, a suite or a file, but got a URL. A database goes after --storage.")
     if isinstance(source, str | PathLike):
-        with located(str(source)):
+        with error_context(str(source)):
             workload = _read_named(source, settings)
             if not workload:
                 raise ArgumentError(" ".join(["Expected at least one problem, but found none.", *workload.notes]))
@@ -101,23 +102,25 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 def _read_file(file: IO[bytes], settings: ReadSettings) -> Workload:
     head = file.read(_HEAD_BYTES)
-    if head.lstrip().startswith((b"{", b"[")) and TRACE_MARK.search(head):
-        return read_trace(io.BufferedReader(_Rewound(head, file)), is_bare_list=head.lstrip().startswith(b"["))
-    if CUBLASLT_MARK.search(head):
-        log = io.TextIOWrapper(io.BufferedReader(_Rewound(head, file)), "utf-8", errors="replace")
-        return read_cublaslt(iter(lambda: log.readline(_HEAD_BYTES), ""))
+    encoding = json.detect_encoding(head)  # UTF-8, unless a byte-order mark or zero bytes show UTF-16
+    start = head.decode(encoding, "replace").lstrip()
+    # Kernel names and a program's own output may hold any bytes, and none of those are read.
+    stream = io.TextIOWrapper(io.BufferedReader(_Rewound(head, file)), encoding, errors="replace", newline="")
+    if start.startswith(("{", "[")) and TRACE_MARK.search(start):
+        return read_trace(stream, is_bare_list=start.startswith("["))
+    if CUBLASLT_MARK.search(start):
+        return read_cublaslt(iter(lambda: stream.readline(_HEAD_BYTES), ""))
     data = head + file.read(MAX_LOADED_BYTES)
     if len(data) > MAX_LOADED_BYTES:
         raise ArgumentError(f"Expected at most {MAX_LOADED_BYTES >> 20} MiB; only a trace or a log may be larger.")
     if data.startswith(b"PK\x03\x04"):
         raise ArgumentError("Expected text, but got a workbook or an archive. Save the sheet as CSV.")
-    return _read_text(_decoded(data), settings)
-
-
-def _decoded(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    return str(from_bytes(data).best() or "")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ArgumentError(f"Expected UTF-8 or UTF-16 text, but line {line} is neither. Save it as UTF-8.") from None
+    return _read_text(text, settings)
 
 
 def _read_text(text: str, settings: ReadSettings) -> Workload:

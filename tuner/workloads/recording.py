@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.errors import ArgumentError, UnsupportedError
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
 from tilewright.operators import counting
 from tilewright.operators.form import uses_tf32
 from tilewright.tuner.workloads.aten import ATEN_PRODUCTS, aten_call
-from tilewright.tuner.workloads.calls import Tensor, add_call
-from tilewright.tuner.workloads.workload import Entry, Workload
+from tilewright.tuner.workloads.calls import Tensor
+from tilewright.tuner.workloads.entry import Entry
+from tilewright.tuner.workloads.workload import Workload
 
 # Autograd splits these into products before a mode sees them, but not under `inference_mode`.
 _WRAPPERS = {"linear", "matmul", "linalg_matmul", "einsum", "tensordot", "inner", "linalg_multi_dot"}
@@ -61,9 +62,9 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name in ATEN_PRODUCTS:
             rest = [kwargs.get(each.name, each.default_value) for each in func._schema.arguments[len(args) :]]
-            call = aten_call(name, [_described(each) for each in (*args, *rest)])
             with self._recording():
-                add_call(self.workload, replace(call, tf32=uses_tf32()))
+                call = aten_call(name, [_described(each) for each in (*args, *rest)])
+                self.workload.add_call(replace(call, tf32=uses_tf32()))
         return result
 
     @contextmanager
@@ -72,12 +73,12 @@ class _Recorder(TorchDispatchMode):
         with self._lock:
             try:
                 yield
-            except ArgumentError as error:
-                self.workload.note(f"A call was left out: {error}")
+            except (ArgumentError, UnsupportedError) as error:
+                self.workload.leave_out(error)
 
 
 def _described(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         misalignment = argument.storage_offset() * argument.itemsize % ALIGNMENT_BYTES
         return Tensor(str(argument.dtype), tuple(argument.shape), argument.stride(), int(misalignment))
-    return argument
+    return [_described(each) for each in argument] if isinstance(argument, list | tuple) else argument

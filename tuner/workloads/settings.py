@@ -15,5 +15,6 @@ class ReadSettings:
     tokens: tuple[int, ...] = ()  # the values of M for a model's layers
     tp: tuple[int, ...] = (1,)  # tensor-parallel ranks
     fused: bool = True  # q with k and v, and gate with up, as servers run them
+    transformers: bool = False  # as its modules run them: unfused, and each in the dtype that it computes in
     backward: bool = False
     groups: tuple[str, ...] = ()  # keep only these

@@ -2,25 +2,20 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from tilewright.kernels.errors import ArgumentError, ShapeError
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from tilewright.kernels.operands import operands
 from tilewright.kernels.problem import Problem
+from tilewright.tuner.workloads.calls import Call, problem_of
+from tilewright.tuner.workloads.entry import Entry
+from tilewright.tuner.workloads.rows import row_of_entry
 
 MAX_PROBLEMS = 100_000
 MAX_OPERAND_BYTES = 1 << 40  # more than any card holds
 _MAX_NOTES = 20
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    problem: Problem
-    count: int = 1
-    group: str = ""
-    time_us: float | None = None  # of one call, as recorded
 
 
 class Workload:
@@ -44,6 +39,16 @@ class Workload:
                 f"Expected operands of at most 1 TiB, but {entry.problem} has one of {size_bytes:,} bytes."
             )
         self._entries[key] = entry
+
+    def add_call(self, call: Call, count: int = 1, group: str = "", time_us: float | None = None) -> None:
+        """A call that no kernel could take leaves a note."""
+        try:
+            self.add(Entry(problem_of(call), count, group, time_us))
+        except (UnsupportedError, ArgumentTypeError) as error:
+            self.leave_out(error)
+
+    def leave_out(self, reason: Exception) -> None:
+        self.note(f"Some calls were left out: {reason}")
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes and len(self.notes) < _MAX_NOTES:
@@ -82,8 +87,6 @@ class Workload:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a JSON table, which every command reads back to the same entries."""
-        from tilewright.tuner.workloads.formats.rows import row_of_entry
-
         rows = ",\n".join(json.dumps(row_of_entry(entry)) for entry in self)
         Path(path).write_text(f"[\n{rows}\n]\n")
 

@@ -10,13 +10,13 @@ from functools import lru_cache
 
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import SCALE_BLOCK
-from tilewright.tuner.workloads.calls import Call, Tensor, add_call, scales
-from tilewright.tuner.workloads.formats.located import located
+from tilewright.tuner.workloads.calls import Call, Tensor, scales
+from tilewright.tuner.workloads.formats.error_context import error_context
 from tilewright.tuner.workloads.spelling import is_tf32
 from tilewright.tuner.workloads.workload import Workload
 
 TUNABLEOP_MARK = re.compile(r"TunableOp_\w|^\W*Validator\W+PT_VERSION", re.MULTILINE | re.IGNORECASE)
-CUBLASLT_MARK = re.compile(rb"\]\[cublasLt\]\[")
+CUBLASLT_MARK = re.compile(r"\]\[cublasLt\]\[")
 
 _TUNABLEOP = re.compile(
     r"(?P<op>[a-z]+)TunableOp_(?P<types>[\w:<>]+)_[nt]{2}\W+(?P<x>[nt])(?P<y>[nt])"
@@ -30,6 +30,7 @@ _TUNABLEOP_TYPE = re.compile(r"(?:Float8_)?[^_]+", re.IGNORECASE)
 _MATMUL_TAG = re.compile(r"\[Trace\]\[cublasLt(?:[A-Z]{3})?Matmul\]")
 _DESCRIPTOR = re.compile(r"\b(Adesc|Bdesc|Ddesc|computeDesc)=\[([^\]]*)\]")
 _BETA = re.compile(r"\bbeta=(\S+)")
+_SOME_BETA = "0.5"  # every beta but 0 and 1 gives the same problem
 _ACTIVATIONS = {"RELU": "relu", "GELU": "gelu_tanh"}
 
 
@@ -37,8 +38,8 @@ def read_tunableop(lines: Iterable[str]) -> Workload:
     workload = Workload()
     for number, line in enumerate(lines, 1):
         if _TUNABLEOP_LINE.search(line):
-            with located(f"line {number}"):
-                add_call(workload, _as_torch_had_it(_tunableop_call(line)))
+            with error_context(f"line {number}"):
+                workload.add_call(_as_torch_had_it(_tunableop_call(line)))
     return workload
 
 
@@ -47,10 +48,13 @@ def read_cublaslt(lines: Iterable[str]) -> Workload:
     workload = Workload()
     for number, line in enumerate(lines, 1):
         if _MATMUL_TAG.search(line):
-            with located(f"line {number}"):
-                beta = _BETA.search(line)
-                call = _cublaslt_call(tuple(_DESCRIPTOR.findall(line)), beta[1] if beta else "0")
-                add_call(workload, _as_torch_had_it(call))
+            with error_context(f"line {number}"):
+                beta = found[1] if (found := _BETA.search(line)) else "0"
+                if beta == "?":
+                    beta = _SOME_BETA
+                    workload.note("The log does not show a beta that is on the GPU, so those calls are taken to add C.")
+                call = _cublaslt_call(tuple(_DESCRIPTOR.findall(line)), beta)
+                workload.add_call(_as_torch_had_it(call))
     if not workload and not workload.notes:
         raise ArgumentError("Expected cublasLtMatmul calls, but the log has none. Record with CUBLASLT_LOG_LEVEL=2.")
     return workload

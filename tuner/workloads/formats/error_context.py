@@ -8,7 +8,7 @@ from tilewright.kernels.errors import ArgumentError
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     try:
         yield
     except (ArgumentError, csv.Error) as error:

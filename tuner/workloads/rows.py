@@ -1,22 +1,19 @@
 """One row of a table of shapes, in both directions: what `row_of_entry` writes, `entry_of_row` reads back."""
 
-import json
 import math
 import re
-import unicodedata
 from dataclasses import replace
 from enum import StrEnum
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY, Program
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Grouping, Major, Precision, Problem
+from tilewright.tuner.workloads.entry import Entry
 from tilewright.tuner.workloads.fusions import fusion_name, with_fusion
 from tilewright.tuner.workloads.settings import ReadSettings
 from tilewright.tuner.workloads.spelling import is_tf32, parse_dtype, parse_whole
-from tilewright.tuner.workloads.workload import Entry
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -25,19 +22,11 @@ _FLAGS = ("a_aligned", "b_aligned", "out_aligned", "block_scaled")
 RARE_COLUMNS = ("time_us", "b_dtype", "out_dtype", "precision", "grouping", "epilogue", *_FLAGS)
 COLUMNS = {*USUAL_COLUMNS, *RARE_COLUMNS, "groups"}
 
-_BY_LETTERS = {name.replace("_", ""): name for name in COLUMNS}
-_BY_LETTERS |= {"b": "batch", "batchsize": "batch", "batchcount": "batch", "datatype": "dtype", "calls": "count"}
 _TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
 
-@lru_cache(maxsize=256)
-def column_name(heading: str) -> str:
-    """`A Major`, `aMajor` and `a-major` are all `a_major`."""
-    return _BY_LETTERS.get(re.sub(r"[\W_]", "", heading.lower()), heading)
-
-
-def entry_of_row(row: dict[str, Any], settings: ReadSettings) -> Entry:
-    cells = {name: text for name, value in row.items() if name in COLUMNS and (text := _text(value))}
+def entry_of_row(cells: dict[str, str], settings: ReadSettings) -> Entry:
+    """`cells` has no empty text."""
     m, n, k = (_positive(cells.get(name, ""), name) for name in "mnk")
     if "groups" in cells and cells.get("batch", "1") != "1":
         raise ArgumentError("Expected either batch or groups, but got both.")
@@ -57,9 +46,9 @@ def entry_of_row(row: dict[str, Any], settings: ReadSettings) -> Entry:
         **{name: parse_dtype(cells[name]) for name in ("b_dtype", "out_dtype") if name in cells},
     )
     problem = _with_epilogue(problem, cells["epilogue"]) if "epilogue" in cells else problem
-    flags: dict[str, Any] = {name: _flag(cells[name], name) for name in _FLAGS if name in cells}
+    flags: dict[str, Any] = {name: parse_flag(cells[name], name) for name in _FLAGS if name in cells}
     group = re.sub(r"^'(?=\s*[=+@-])", "", cells.get("group", ""))  # the apostrophe kept a spreadsheet from running it
-    time_us = _time_us(cells["time_us"]) if "time_us" in cells else None
+    time_us = parse_time_us(cells["time_us"]) if "time_us" in cells else None
     return Entry(_coherent(replace(problem, **flags)), _positive(cells.get("count", "1"), "count"), group, time_us)
 
 
@@ -78,7 +67,7 @@ def row_of_entry(entry: Entry) -> dict[str, Any]:
 
 
 def _coherent(p: Problem) -> Problem:
-    """No call poses a problem that breaks these rules, so a winner for it would never be looked up."""
+    """No call has a problem that breaks these rules, so a winner for it would never be looked up."""
     if p.b_dtype is not p.dtype and not (p.dtype.is_fp8 and p.b_dtype.is_fp8):
         raise ArgumentError(f"Expected b_dtype to be {p.dtype}, as only FP8 types mix, but got {p.b_dtype}.")
     if p.precision is Precision.TF32 and p.dtype is not DType.FP32:
@@ -86,14 +75,6 @@ def _coherent(p: Problem) -> Problem:
     if (p.block_scaled or p.precision is Precision.FAST_ACCUM) and not p.dtype.is_fp8:
         raise ArgumentError(f"Expected FP8 with block_scaled or fast_accum, but got {p.dtype}.")
     return p
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, str):
-        return unicodedata.normalize("NFC", value.strip())
-    return "" if value is None else json.dumps(value)
 
 
 def _positive(text: str, name: str) -> int:
@@ -109,13 +90,13 @@ def _choice(text: str, name: str, *choices: E) -> E:
     raise ArgumentError(f"Expected {name} to be {' or '.join(choices)}, but got {text[:40]!r}.")
 
 
-def _flag(text: str, name: str) -> bool:
+def parse_flag(text: str, name: str) -> bool:
     if text.lower() not in _TRUTHS:
         raise ArgumentError(f"Expected {name} to be true or false, but got {text[:40]!r}.")
     return _TRUTHS[text.lower()]
 
 
-def _time_us(text: str) -> float:
+def parse_time_us(text: str) -> float:
     """Only the order of tuning and the estimate of time saved depend on it, so the last mark is taken as decimal."""
     try:
         time_us = float(re.sub(r"[\s']|[.,](?=.*[.,])", "", text).replace(",", "."))
