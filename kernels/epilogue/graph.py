@@ -25,14 +25,14 @@ class Node:
 
 def node(op: str, *operands: Node | float) -> Node:
     """The general power costs dozens of instructions, so the usual exponents avoid it."""
-    match op, *operands:
-        case "times" | "power", Node() as x, 1:
+    match op, operands:
+        case "times" | "power", (Node() as x, 1):
             return x
-        case "power", x, (2 | 3 | 4) as exponent:
+        case "power", (x, 2 | 3 | 4 as exponent):
             return node("mul", node("power", x, exponent - 1), x)
-        case "power", x, (-1 | -2) as exponent:
+        case "power", (x, -1 | -2 as exponent):
             return node("div", 1.0, node("power", x, -exponent))
-        case "power", x, (0.5 | -0.5) as exponent:
+        case "power", (x, 0.5 | -0.5 as exponent):
             return node("sqrt" if exponent > 0 else "rsqrt", x)
     op = {"times": "mul", "power": "pow"}.get(op, op)
     return Node(op, tuple(sorted(operands, key=_rank)) if op in _COMMUTATIVE else operands)

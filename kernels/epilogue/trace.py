@@ -48,11 +48,11 @@ def trace(
     leaves = [Node("number" if given.kind is InputKind.NUMBER else "tensor") for given in inputs]
     named = dict(zip(built_ins, leaves[: len(built_ins)], strict=True))
 
-    value = _affine(accumulators[0], named, "scale_b", "c", "bias")
+    value = _affine(accumulators[0], named, ("alpha", "scale_a", "scale_b"), ("c", "bias"))
     if activation is not None:
         value = node(Activation(activation).value, value)
     if gated:
-        value = node("mul", value, _affine(accumulators[1], named, None))
+        value = node("mul", value, _affine(accumulators[1], named, ("alpha", "scale_a")))
     results, returns_tuple = replay(user, value, leaves[len(built_ins) :]) if user else ([value], False)
 
     order, steps, terms = flatten(results, accumulators, leaves)
@@ -61,9 +61,9 @@ def trace(
     )
 
 
-def _affine(value: Node, named: Mapping[str, Node], scale_b: str | None, *addends: str) -> Node:
+def _affine(value: Node, named: Mapping[str, Node], scales: tuple[str, ...], addends: tuple[str, ...] = ()) -> Node:
     # Multiplying the factors together first lets a kernel do so once for a whole row or tile.
-    if factors := [named[name] for name in ("alpha", "scale_a", scale_b) if name in named]:
+    if factors := [named[name] for name in scales if name in named]:
         value = node("mul", value, reduce(partial(node, "mul"), factors))
     for name in addends:
         if name in named:

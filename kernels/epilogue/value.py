@@ -21,7 +21,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.operations: list[Any] = []
-        self.numbers: list[float] = []
+        self.numbers: list[Any] = []
 
     def place_of(self, operand: Any) -> int:
         if isinstance(operand, Value):
