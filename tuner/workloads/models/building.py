@@ -1,6 +1,7 @@
 """From a config to transformers' own model of it, on the meta device. No code of the model's repository is run."""
 
 from collections.abc import Callable
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ def _build(fields: dict[str, Any], note: Note) -> PreTrainedModel:
     except (ArgumentError, MemoryError):
         raise
     except Exception as error:  # each architecture checks its fields in its own way
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[:200].rstrip(".")
+        reason = shorten(f"{type(error).__name__}: {error}"[:1000], 200).rstrip(".")
         raise ArgumentError(f"Expected a config that {version} can build, but got {reason}.") from None
     if kind not in transformers.CONFIG_MAPPING or name not in ("", model_class.__name__):
         note(f"The layers are those of transformers' {model_class.__name__}. A repository's own code is never run.")
