@@ -3,6 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any, ClassVar
 
 from tilewright.kernels.errors import ConfigError
@@ -12,6 +15,17 @@ class FamilyName(StrEnum):
     HOPPER = "hopper"
     PORTABLE = "portable"
     TORCH = "torch"  # the baseline and the fallback; it has no configs
+
+
+GENERATED = (FamilyName.HOPPER, FamilyName.PORTABLE)  # in order of preference
+
+
+@cache
+def family_module(name: FamilyName, module: str) -> ModuleType:
+    """Families are found by their names, and imported on first use."""
+    if name not in GENERATED:
+        raise ConfigError(f"Expected a generated family ({', '.join(GENERATED)}), but got {name}.")
+    return import_module(f"tilewright.kernels.{name}.{module}")
 
 
 @dataclass(frozen=True)
@@ -41,11 +55,9 @@ class Config(ABC):
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Config":
-        from tilewright.kernels.family import family  # the families' own configs derive from this class
-
         try:
             knobs = dict(data)
-            config_type = family(FamilyName(knobs.pop("family"))).config_type
+            config_type = family_module(FamilyName(knobs.pop("family")), "config").CONFIG_TYPE
             if not all(isinstance(value, int) for value in knobs.values()):
                 raise TypeError("every knob is a whole number or a boolean")
             return config_type(**knobs)

@@ -4,12 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from tilewright.kernels.config import Config, FamilyName
-from tilewright.kernels.errors import ConfigError
+from tilewright.kernels.config import GENERATED, Config, FamilyName, family_module
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.plan import Kernel, Plan, Residency
@@ -22,14 +20,11 @@ if TYPE_CHECKING:
 
 C = TypeVar("C", bound=Config)
 
-GENERATED = (FamilyName.HOPPER, FamilyName.PORTABLE)  # in order of preference
-
 
 class Family(ABC, Generic[C]):
     """Pure functions of a problem and a card: nothing here needs a driver."""
 
     name: FamilyName
-    config_type: type[C]
 
     @abstractmethod
     def why_unsupported(self, problem: Problem, gpu: Gpu) -> str | None:
@@ -53,7 +48,7 @@ class Family(ABC, Generic[C]):
 
     @abstractmethod
     def tiling(self, config: C, problem: Problem, gpu: Gpu) -> "Tiling":
-        """How a tile's sums are dealt out among threads."""
+        """How a tile's accumulators are dealt out among threads."""
 
     @abstractmethod
     def kernels(self, config: C, problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:
@@ -75,11 +70,8 @@ class Family(ABC, Generic[C]):
         return [(configs[index], float(times_us[index])) for index in times_us.argsort(kind="stable")]
 
 
-@cache
 def family(name: FamilyName) -> Family[Any]:
-    if name not in GENERATED:
-        raise ConfigError(f"Expected a generated family ({', '.join(GENERATED)}), but got {name}.")
-    return import_module(f"tilewright.kernels.{name}.family").FAMILY
+    return family_module(name, "family").FAMILY
 
 
 def best_family(problem: Problem, gpu: Gpu) -> Family[Any] | None:

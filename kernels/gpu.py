@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.problem import Precision, Problem
@@ -25,6 +25,11 @@ class Rates:
     @property
     def bytes_per_us(self) -> float:
         return self.dram_tb_s * 1e6
+
+
+def rounded_max(sharpness: float, *limits: Any) -> Any:
+    """How a model of time combines limits that overlap imperfectly: lesser ones count a little, less if sharper."""
+    return sum(limit**sharpness for limit in limits) ** (1 / sharpness)
 
 
 def arithmetic(problem: Problem) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import Strides
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +55,7 @@ class TensorMap:
 
 
 Field = Address | Number | Int64 | TensorMap | int  # a plain int has 32 bits
-
-
-def matrix_fields(address: Address, strides: Strides) -> tuple[Field, ...]:
-    """A `Matrix` of `matrix.cuh`."""
-    return (address, *map(Int64, strides))
+FIELD_BYTES = {TensorMap: 128, Address: 8, Number: 8, Int64: 8, int: 4, bool: 4}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,5 @@
-"""How every model of time combines limits that overlap."""
+"""`rounded_max` lives in `gpu.py`."""
 
-from typing import Any
+from tilewright.kernels.gpu import rounded_max
 
-
-def rounded_max(sharpness: float, *limits: Any) -> Any:
-    """Of numbers or arrays. Overlap is never perfect, so the lesser limits count a little; less, the sharper it is."""
-    return sum(limit**sharpness for limit in limits) ** (1 / sharpness)
+__all__ = ["rounded_max"]

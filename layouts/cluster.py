@@ -16,24 +16,24 @@ class Multicast:
     tile_of: Layout  # rank in the cluster to the number of the operand tile that it needs
 
     @cached_property
-    def sharers(self) -> Layout:
-        """The steps in rank that leave the tile the same."""
+    def group(self) -> Layout:
+        """The multicast group: the steps in rank that leave the tile the same."""
         return nullspace(self.tile_of)
 
     @property
     def count(self) -> int:
-        return size(self.sharers)
+        return size(self.group)
 
     @property
     def mask(self) -> int:
-        """The ranks that share rank 0's tile, as bits. Shifted left, it serves every other set of sharers."""
-        return sum(1 << self.sharers(place) for place in range(self.count))
+        """The ranks that share rank 0's tile, as bits. Shifted left, it serves every other group."""
+        return sum(1 << self.group(place) for place in range(self.count))
 
     @cached_property
-    def place_of(self) -> Layout:
-        """Rank to its place among its sharers."""
-        sets = complement(self.sharers, size(self.tile_of))
-        return composition(Layout((self.count, size(sets)), (1, 0)), right_inverse(make_layout([self.sharers, sets])))
+    def member_of(self) -> Layout:
+        """Rank to its place in its group."""
+        groups = complement(self.group, size(self.tile_of))
+        return composition(Layout((self.count, size(groups)), (1, 0)), right_inverse(make_layout([self.group, groups])))
 
 
 @dataclass(frozen=True)

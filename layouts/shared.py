@@ -11,6 +11,8 @@ from tilewright.layouts.swizzle import Swizzle
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes; also the widest swizzle
 CHUNK_BYTES = 16  # matrix instructions read this much from each of 8 lines at once
 CORE_LINES = 8
+MIN_SPAN_BYTES = 32  # the narrowest swizzle
+SWIZZLE_ALIGNMENT = CORE_LINES * BANK_ROW_BYTES  # a tile that starts at a multiple of this suits every swizzle
 _DESCRIPTOR_MODES = {128: 1, 64: 2, 32: 3}
 
 

@@ -54,6 +54,19 @@ class Tiling:
     def col_of(self) -> Layout:
         return self.partition(Layout((self.rows, self.cols), (0, 1)))
 
+    def distinct_values(self, by_row: bool, by_col: bool) -> Layout:
+        """Numbers a thread's values so that two get one number unless they differ in their row, or column, as asked.
+
+        With `by_col` alone, it maps each value to the element of a bias that the value needs.
+        """
+        extents, strides, count = [], [], 1
+        for extent, stride in self.accumulator[1].leaves:
+            differs = by_row if stride < self.rows else by_col
+            extents.append(extent)
+            strides.append(count * differs)
+            count *= extent if differs else 1
+        return Layout(tuple(extents), tuple(strides))
+
     @cached_property
     def is_exact(self) -> bool:
         """Whether the division leaves no ragged edge, so that each element has exactly one owner."""

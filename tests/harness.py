@@ -15,12 +15,12 @@ from emulator import EmulatedDevice
 from emulator.build import BUILD_FOLDER, kernel_library
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.errors import CompileError, UnsupportedError
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot, operands, typical_placement
+from tilewright.kernels.hopper.parts import select
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, operands, typical_placement
 from tilewright.kernels.plan import Address, Launch, Plan
-from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision
+from tilewright.kernels.problem import Grouping, Precision
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.executable import Executable, bind
 
@@ -225,23 +225,14 @@ class Case:
         return [*sorted(rng.randint(0, total) for _ in range(self.problem.batch - 1)), total]
 
     def _reference(self):
-        p, values = self.problem, self.values
-        a, planes = values["a"], [values[slot] for slot in B_SLOTS[: p.planes]]
-        if p.block_scaled:
-            a = a * values["scale_a"].repeat_interleave(SCALE_BLOCK, 2)[:, :, : p.k]
-            scale_b = values["scale_b"].repeat_interleave(SCALE_BLOCK, 1).repeat_interleave(SCALE_BLOCK, 2)
-            planes = [b * scale_b[:, : p.k, : p.n] for b in planes]
-        inputs = [values[input_slot(index)] for index in range(len(p.epilogue.inputs))]
-        parts = [slice(*ends) for ends in pairwise([0, *self._ends])]
-        if p.grouping is Grouping.NONE:
-            return evaluate(p.epilogue, [a @ b for b in planes], inputs)
-        if p.grouping is Grouping.K:
-            return evaluate(p.epilogue, [torch.cat([a[..., k] @ b[:, k] for k in parts]) for b in planes], inputs)
-        merged = [torch.full((1, p.m, p.n), math.nan, dtype=torch.float64) for _ in self._out_slots]
-        for whole, by_group in zip(merged, evaluate(p.epilogue, [a @ b for b in planes], inputs), strict=True):
-            for group, rows in enumerate(parts):
-                whole[0, rows] = by_group[group, rows]
-        return merged
+        """By the torch references of the parts. Groups along K have no part, so they become a batch of masked A."""
+        problem, values = self.problem, self.values
+        if problem.grouping is Grouping.K:
+            k = torch.arange(problem.k)
+            in_group = torch.stack([(begin <= k) & (k < end) for begin, end in pairwise([0, *self._ends])])
+            problem, values = replace(problem, grouping=Grouping.NONE), values | {"a": values["a"] * in_group[:, None]}
+        tensors = select(problem).reference(problem, values)
+        return [tensors[slot] for slot in self._out_slots]
 
     def _matches(self, found, expected):
         """Rounding keeps order, so the rounded ends of an interval hold every rounded value within it."""

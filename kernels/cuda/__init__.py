@@ -2,8 +2,8 @@
 
 from functools import cache
 from pathlib import Path
+from textwrap import indent
 
-from tilewright.kernels.dtypes import DType
 from tilewright.layouts import Layout, coalesce
 
 
@@ -14,18 +14,28 @@ def read_sources(beside: str, *names: str) -> str:
 
 
 def prelude() -> str:
-    return read_sources(__file__, "base", "numeric", "matrix", "groups")
+    return read_sources(__file__, "base", "numeric", "matrix", "fast_divmod")
 
 
-def constants(**values: int | bool | DType) -> str:
-    """Declarations of compile-time values: a DType becomes a type alias."""
+def groups_source() -> str:
+    """For a kernel that reads the offsets of groups."""
+    return read_sources(__file__, "groups")
 
-    def declare(name: str, value: int | bool | DType) -> str:
-        if isinstance(value, DType):
-            return f"using {name} = {value};"
-        return f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
-    return "".join(f"{declare(name, value)}\n" for name, value in values.items())
+def struct(name: str, members: str) -> str:
+    return f"struct {name} {{\n{indent(members, '  ')}}};\n"
+
+
+def constants(**values: int | bool | str) -> str:
+    """Declarations of compile-time values: a DType, or the name of any other type, becomes a type alias."""
+    return "".join(
+        [
+            f"using {name} = {value};\n"
+            if isinstance(value, str)
+            else f"static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+            for name, value in values.items()
+        ]
+    )
 
 
 def index_function(name: str, **arguments: Layout) -> str:

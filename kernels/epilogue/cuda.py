@@ -2,23 +2,22 @@
 
 import math
 import struct
+from functools import partial
 
 from tilewright.kernels.cuda import constants, read_sources
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.epilogue.program import IDENTITY, Input, InputKind, Term
 from tilewright.kernels.operands import Placement, input_slot
+from tilewright.kernels.params import ParamType
 from tilewright.kernels.plan import Address, Field, Int64, Number
 from tilewright.kernels.problem import Problem
+from tilewright.kernels.signature import Signature
 
 _TEMPLATE = """
 struct EpilogueInputs {{
   {members}
 }};
-
-template <class Visit> DEVICE void for_each_tensor(const EpilogueInputs& inputs, Visit visit) {{
-  {visits}
-}}
 
 // `read(input)` gives a tensor's element at this place.
 template <class Read>
@@ -33,7 +32,7 @@ DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
 """
 
 
-def epilogue_source(problem: Problem) -> str:
+def epilogue_source(problem: Problem | Signature) -> str:
     """Defines `Real`, `PLANES`, `OUTPUTS`, `PLAIN`, `EpilogueInputs` and its functions. It follows the prelude.
 
     `epilogue` loads without predicates, so its coordinates must be in range. In a grouped problem `batch` is the group.
@@ -56,7 +55,7 @@ def epilogue_source(problem: Problem) -> str:
         *(f"out[{index}] = {finish}({_term(result)});" for index, result in enumerate(program.results)),
     ]
     members = [f"{types[name]} {name};" for name in program.input_names] or ["i64 unused;"]
-    parts = {"members": members, "body": body, "visits": [f"visit(inputs.{name});" for name in tensors]}
+    parts = {"members": members, "body": body}
     return (
         constants(Real=real_dtype(problem), PLANES=program.accumulators, OUTPUTS=program.outputs, PLAIN=plain)
         + ("" if plain else read_sources(__file__, "inputs") + math_source(problem))
@@ -64,7 +63,7 @@ def epilogue_source(problem: Problem) -> str:
     )
 
 
-def epilogue_fields(problem: Problem, placement: Placement) -> tuple[Field, ...]:
+def epilogue_fields(problem: Problem | Signature, placement: Placement) -> tuple[Field, ...]:
     """The members of `EpilogueInputs`."""
     fields: list[Field] = []
     for index, given in enumerate(problem.epilogue.inputs):
@@ -72,8 +71,14 @@ def epilogue_fields(problem: Problem, placement: Placement) -> tuple[Field, ...]
         if given.kind is InputKind.NUMBER:
             fields.append(Number(slot, real_dtype(problem)))
         else:
-            fields += Address(slot), *(Int64(stride * given.dtype.bytes) for stride in placement[slot])
+            fields += Address(slot), *(Int64(given.dtype.size_bytes(stride)) for stride in placement[slot])
     return tuple(fields) or (Int64(0),)
+
+
+def inputs_type(signature: Signature) -> ParamType:
+    """Its value is a call's `Placement`. A number takes one word, a tensor an address and three strides."""
+    words = len(signature.epilogue.inputs) + 3 * len(signature.epilogue.tensors)
+    return ParamType("EpilogueInputs", 8 * max(words, 1), 8, partial(epilogue_fields, signature))
 
 
 def _tensor_type(place: int, given: Input) -> str:

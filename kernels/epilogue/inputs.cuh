@@ -1,12 +1,11 @@
 // The run-time inputs of an epilogue, as members of a kernel's parameters.
 struct alignas(8) NumberInput { Real value; };
 
-// `PLACE` counts the tensors among them. An axis that one lacks adds nothing to an address, which lets the compiler
-// share a load among many elements. Strides in bytes and unsigned coordinates keep any other to two instructions.
-template <int PLACE_, class T, bool BATCHED, bool ROWS, bool COLS> struct TensorInput {
+// `PLACE` gives each tensor a type of its own. An axis that a tensor lacks adds nothing to an address, so the compiler
+// shares a load among many elements. Strides in bytes and unsigned coordinates keep any other axis to two instructions.
+template <int PLACE, class T, bool BATCHED, bool ROWS, bool COLS> struct TensorInput {
   using Element = T;
-  static constexpr int PLACE = PLACE_;
-  static constexpr bool HAS_ROWS = ROWS, HAS_COLS = COLS;
+  static constexpr bool VARIES_ALONG_M = ROWS, VARIES_ALONG_N = COLS;
 
   const u8* data;
   u64 batch_stride_bytes, row_stride_bytes, col_stride_bytes;

@@ -9,7 +9,8 @@ import numpy as np
 
 from tilewright.kernels.hopper import cost
 from tilewright.kernels.hopper.cost import Estimate
-from tilewright.kernels.hopper.work import L2_KEPT_MB, Work
+from tilewright.kernels.hopper.traffic import Traffic
+from tilewright.kernels.tma.schedulers.base import L2_KEPT_MB
 
 CORRECTION_FILE = Path(__file__).with_name("correction.json")
 REACH = 0.3  # in log time. On work unlike any that it was fitted on, it can do no more harm than this
@@ -18,14 +19,17 @@ _TYPICAL_RATE, _TYPICAL_US = 3.0, 30.0  # only to bring features near 1
 
 @dataclass(frozen=True, slots=True)
 class Network:
-    """One hidden layer. The last row of each holds its biases."""
+    """One hidden layer, with a row for each of the named features. The last row of each layer holds its biases."""
 
+    features: np.ndarray
     hidden: np.ndarray
     output: np.ndarray
 
     def factors(self, estimate: Estimate) -> np.ndarray:
+        named = features(estimate)
+        inputs = np.array([named[name] for name in self.features.tolist()])
         # einsum does without BLAS, whose threads take longer to wake than this takes.
-        units = np.maximum(np.einsum("fc,fu->uc", features(estimate), self.hidden[:-1]) + self.hidden[-1:].T, 0)
+        units = np.maximum(np.einsum("fc,fu->uc", inputs, self.hidden[:-1]) + self.hidden[-1:].T, 0)
         return np.exp(REACH * np.tanh(np.einsum("uc,u->c", units, self.output[:-1]) + self.output[-1]))
 
 
@@ -35,30 +39,60 @@ def fitted() -> Network:
     return Network(**{name: np.array(weights) for name, weights in layers.items()})
 
 
-def predict_us(work: Work) -> np.ndarray:
-    estimate = Estimate(work, cost.fitted())
+def predict_us(traffic: Traffic) -> np.ndarray:
+    estimate = Estimate(traffic, cost.fitted())
     return estimate.total_us * fitted().factors(estimate)
 
 
-def features(it: Estimate) -> np.ndarray:
-    """A row for each feature and a column for each config. All are shares or switches, so that no size is new."""
-    w, c, d = it.work, it.work.c, it.work.division
-    step_limits_ns = it.tensor_ns, it.smem_ns, it.ingest_ns, it.issue_ns, it.latency_ns
-    times_us = [it.start_us, w.tiles * it.store_us, it.reduction_us, it.dram_us, it.gpc_us, it.edge_us]
-    times_us += [w.steps * limit_ns / 1e3 for limit_ns in step_limits_ns]
-    times_us += [mb / _TYPICAL_RATE for mb in (w.l2_mb / 3, w.written_mb, w.shared_mb)]
-    cached_share = np.full(len(w.ctas), L2_KEPT_MB / (L2_KEPT_MB + w.a_mb + w.b_mb))
-    return np.array(
-        [
-            *(time_us / it.total_us for time_us in times_us),
-            *(w.busy_share, w.ctas_per_sm, w.next_kernel_fits, c.ctas_per_sm, c.late_signal),
-            *(w.prefetched_steps / c.stages, w.streamed_share, w.skewed_share),
-            *np.log2([c.cluster_m, c.cluster_n, c.cluster_k, w.band_rows]),
-            w.gpc_mb / w.l2_mb,
-            *(c.swap, c.pingpong, c.consumers, c.direct_store, c.tile_n % 32 > 0),
-            *(1 / count for count in (c.stages, w.instructions_deep, w.tiles, d.tiles_m, d.tiles_n, d.slices)),
-            *(c.stages / (c.stages + w.steps), w.prefetched_steps / w.steps, c.tile_m % 16 > 0),
-            *(d.tiles / (w.tiles * d.clusters), w.problem.m / (d.tiles_m * c.tile_m * c.cluster_m)),
-            *(_TYPICAL_US / (_TYPICAL_US + it.total_us), cached_share),
-        ]
-    )
+def features(it: Estimate) -> dict[str, np.ndarray]:
+    """Each has a value for each config. All are shares or switches, so that no size of problem is new."""
+    t, c, s = it.traffic, it.traffic.c, it.traffic.schedule
+    per_us = 1 / it.total_us
+    per_k_tile_ns, per_mb = t.k_tiles * per_us / 1e3, per_us / _TYPICAL_RATE
+    return {
+        "start_share": it.start_us * per_us,
+        "epilogue_share": t.tiles * it.epilogue_us * per_us,
+        "fixup_share": it.fixup_us * per_us,
+        "dram_share": it.dram_us * per_us,
+        "gpc_share": it.gpc_us * per_us,
+        "edge_share": it.edge_us * per_us,
+        "tensor_share": it.tensor_ns * per_k_tile_ns,
+        "smem_share": it.smem_ns * per_k_tile_ns,
+        "ingest_share": it.ingest_ns * per_k_tile_ns,
+        "issue_share": it.issue_ns * per_k_tile_ns,
+        "latency_share": it.latency_ns * per_k_tile_ns,
+        "l2_read_share": t.l2_mb / 3 * per_mb,
+        "write_share": t.written_mb * per_mb,
+        "shared_read_share": t.shared_mb * per_mb,
+        "busy_sms": t.busy_share,
+        "resident_ctas": t.ctas_per_sm,
+        "next_kernel_fits": t.next_kernel_fits,
+        "ctas_per_sm": c.ctas_per_sm,
+        "late_signal": c.late_signal,
+        "prefetch_over_stages": t.prefetched_k_tiles / c.stages,
+        "streamed_tiles": t.streamed_share,
+        "skewed_tiles": t.skewed_share,
+        "log_cluster_m": np.log2(c.cluster_m),
+        "log_cluster_n": np.log2(c.cluster_n),
+        "log_cluster_k": np.log2(c.cluster_k),
+        "log_band_rows": np.log2(s.band_rows),
+        "distinct_loads": t.gpc_mb / t.l2_mb,
+        "swap": c.swap,
+        "pingpong": c.pingpong,
+        "consumers": c.consumers,
+        "direct_store": c.direct_store,
+        "odd_tile_n": c.tile_n % 32 > 0,
+        "inverse_stages": 1 / c.stages,
+        "inverse_depth": 1 / t.instructions_deep,
+        "inverse_waves": 1 / t.tiles,
+        "inverse_tiles_m": 1 / s.tiles_m,
+        "inverse_tiles_n": 1 / s.tiles_n,
+        "inverse_slices": 1 / s.slices,
+        "pipeline_fill": c.stages / (c.stages + t.k_tiles),
+        "prefetched_k_tiles": t.prefetched_k_tiles / t.k_tiles,
+        "odd_tile_m": c.tile_m % 16 > 0,
+        "wave_efficiency": s.tiles / (t.tiles * s.clusters),
+        "row_efficiency": t.problem.m / (s.tiles_m * c.tile_m * c.cluster_m),
+        "brevity": _TYPICAL_US / (_TYPICAL_US + it.total_us),
+        "operands_in_l2": np.full(len(t.ctas), L2_KEPT_MB / (L2_KEPT_MB + t.a_mb + t.b_mb)),
+    }

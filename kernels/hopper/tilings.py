@@ -1,64 +1,53 @@
-"""The tilings of wgmma, and which of them fit an SM's registers."""
+"""The tilings of wgmma, which of them fit an SM's registers, and the traits of a config's kernel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from itertools import product
-from math import gcd
+from typing import TypeVar
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.program import IDENTITY
-from tilewright.kernels.gpu import MAX_REGISTERS, REGISTERS_PER_SM
-from tilewright.kernels.hopper.routes import varies_along_atom
-from tilewright.kernels.problem import SCALE_BLOCK, Precision, Problem
-from tilewright.layouts.atoms import WARPGROUP, WGMMA_MAX_COLS, WGMMA_ROWS, MmaAtom, wgmma
+from tilewright.kernels.gpu import MAX_REGISTERS, Gpu
+from tilewright.kernels.hopper.parts import parts_for
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.config import TmaConfig
+from tilewright.kernels.tma.selection import WORKING_REGISTERS, Selection
+from tilewright.kernels.tma.tile import RegisterBudget
+from tilewright.kernels.tma.traits import KernelTraits
+from tilewright.layouts.atoms import WGMMA_MAX_COLS, WGMMA_ROWS, MmaAtom, wgmma
 from tilewright.layouts.tiling import Tiling, tilings
 
-PRODUCER_REGISTERS = 40
 WGMMA_REGISTERS = 26  # ptxas wants this many beside one instruction's accumulators, within the count at launch
-WORKING_REGISTERS = 32  # addresses, counters and a round of the store
-EPILOGUE_REGISTERS = 8
-READING_REGISTERS = 24  # for an epilogue that needs an input for every few sums
 MAX_ROWS = 256
 MAX_COLS = 320
 COL_REPEATS = (1, 2)
 
-
-@dataclass(frozen=True, slots=True)
-class Registers:
-    """For each thread."""
-
-    consumers: int
-    ctas_per_sm: int
-
-    @property
-    def at_launch(self) -> int:
-        threads = WARPGROUP * (self.consumers + 1) * self.ctas_per_sm
-        return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
-
-    @property
-    def consumer(self) -> int:
-        """After the producer has given up what it can spare. Asking for more would wait for ever."""
-        shared_out = self.at_launch * (self.consumers + 1) - PRODUCER_REGISTERS
-        return min(MAX_REGISTERS, shared_out // self.consumers // 8 * 8)
+C = TypeVar("C", bound=TmaConfig)
 
 
-def promotes(kind: Problem) -> bool:
-    """Whether each step's sums leave the tensor cores' short FP8 accumulator for fp32."""
-    return kind.dtype.is_fp8 and (kind.block_scaled or kind.precision is not Precision.FAST_ACCUM)
+def sides(c: TmaConfig) -> tuple[int, int]:
+    """A tile's extents along wgmma's rows and along its columns."""
+    return (c.tile_n, c.tile_m) if c.swap else (c.tile_m, c.tile_n)
 
 
-def scale_cols(tiling: Tiling, swap: bool) -> int:
-    """The most neighbouring columns of an instruction's output that are sure to share a block scale."""
-    return gcd(SCALE_BLOCK, tiling.atom.rows if swap else tiling.atom.cols)
+def tiling_of(c: TmaConfig, selection: Selection) -> Tiling | None:
+    return _widest(*sides(c), c.swap, 1 if c.pingpong else c.consumers, c.consumers, c.ctas_per_sm, selection)
 
 
-def registers_needed(tiling: Tiling, kind: Problem, swap: bool) -> int:
-    one_step = tiling.atom.values * promotes(kind)
-    scales = tiling.atom.values // 2 if swap else 2 * tiling.atom.cols // scale_cols(tiling, swap)
-    reads_much = any(varies_along_atom(given, swap) for given in kind.epilogue.inputs)
-    epilogue = (READING_REGISTERS if reads_much else EPILOGUE_REGISTERS) * (kind.epilogue != IDENTITY)
-    return tiling.values + max(one_step + scales * kind.block_scaled, epilogue) + WORKING_REGISTERS
+def new_traits(c: TmaConfig, selection: Selection, gpu: Gpu) -> KernelTraits:
+    tiling = tiling_of(c, selection)
+    assert tiling, f"`{c}` is illegal"
+    return KernelTraits(c, selection, tiling, gpu)
+
+
+@lru_cache(maxsize=4096)
+def traits_of(c: TmaConfig, signature: Signature, gpu: Gpu) -> KernelTraits:
+    """Of a kernel that will be generated."""
+    return new_traits(c, parts_for(signature), gpu)
+
+
+def with_most_stages(sketch: C, selection: Selection, gpu: Gpu) -> C:
+    return replace(sketch, stages=new_traits(sketch, selection, gpu).most_stages)
 
 
 @cache
@@ -71,13 +60,16 @@ def tile_shapes(warpgroups: int) -> tuple[tuple[int, int], ...]:
 
 
 @cache
-def tiling_for(rows: int, cols: int, warpgroups: int, registers: Registers, kind: Problem, swap: bool) -> Tiling | None:
-    """The tile's division with the widest instruction, which reads the least shared memory, if any fits."""
-    for tiling in _divisions(rows, cols, warpgroups, kind.dtype.bytes):
+def _widest(
+    rows: int, cols: int, swap: bool, warpgroups: int, consumers: int, ctas_per_sm: int, selection: Selection
+) -> Tiling | None:
+    """The tiling with the widest instruction, which reads the least shared memory, if any fits."""
+    budget = RegisterBudget(consumers, ctas_per_sm)
+    for tiling in _exact_tilings(rows, cols, warpgroups, selection.signature.dtype.bytes):
         if (
-            _suits(tiling, kind, swap)
-            and tiling.atom.values + WGMMA_REGISTERS <= registers.at_launch
-            and registers_needed(tiling, kind, swap) <= registers.consumer
+            _suits(tiling, selection.signature, swap)
+            and tiling.atom.values + WGMMA_REGISTERS <= budget.at_launch
+            and selection.registers(tiling, swap) <= budget.consumer
         ):
             return tiling
     return None
@@ -87,27 +79,26 @@ def _arrangements(warpgroups: int) -> list[tuple[int, int]]:
     return list(dict.fromkeys([(warpgroups, 1), (1, warpgroups)]))
 
 
-def _divisions(rows: int, cols: int, warpgroups: int, element_bytes: int) -> Iterator[Tiling]:
-    for groups, repeats in product(_arrangements(warpgroups), COL_REPEATS):
-        width = cols // (groups[1] * repeats)
+def _exact_tilings(rows: int, cols: int, warpgroups: int, element_bytes: int) -> Iterator[Tiling]:
+    for arrangement, repeats in product(_arrangements(warpgroups), COL_REPEATS):
+        width = cols // (arrangement[1] * repeats)
         if width % 8 == 0 and 0 < width <= WGMMA_MAX_COLS:
-            tiling = _tiling(wgmma(width, element_bytes), rows, cols, groups)
+            tiling = _tiling(wgmma(width, element_bytes), rows, cols, arrangement)
             if tiling.is_exact:
                 yield tiling
 
 
 @cache
-def _tiling(atom: MmaAtom, rows: int, cols: int, groups: tuple[int, int]) -> Tiling:
+def _tiling(atom: MmaAtom, rows: int, cols: int, arrangement: tuple[int, int]) -> Tiling:
     """One object for each, since it remembers its layouts."""
-    return Tiling(atom, rows, cols, groups)
+    return Tiling(atom, rows, cols, arrangement)
 
 
-def _suits(tiling: Tiling, kind: Problem, swap: bool) -> bool:
-    """Whether the instruction exists, and lies as a gate needs."""
+def _suits(tiling: Tiling, signature: Signature, swap: bool) -> bool:
+    """Whether the instruction exists, and a gated tile's two planes are the halves of each thread's accumulators."""
     atom = tiling.atom
-    if kind.dtype is DType.INT8 and atom.cols > 24 and atom.cols % 16:
+    if signature.dtype is DType.INT8 and atom.cols > 24 and atom.cols % 16:
         return False
-    # A gated tile's halves along N must be the halves of each thread's accumulators.
     row_repeats = tiling.rows // (atom.rows * tiling.groups[0])
     col_repeats = tiling.cols // (atom.cols * tiling.groups[1])
-    return kind.planes == 1 or ((row_repeats % 2, col_repeats) == (0, 1) if swap else col_repeats == 2)
+    return signature.planes == 1 or ((row_repeats % 2, col_repeats) == (0, 1) if swap else col_repeats == 2)

@@ -23,3 +23,6 @@ class PortableConfig(Config):
     def __str__(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
         return f"portable {tile} warps={self.warps_m}x{self.warps_n} stages={self.stages}"
+
+
+CONFIG_TYPE = PortableConfig

@@ -33,7 +33,7 @@ template <class Operand> class TileCopier {
       if (index * PARTS / Operand::COPIES != PART) continue;
       const u32 to = shared_address<typename Operand::Writes>(tile_offset, index);
       const int bytes = line_left > 0 && index * Operand::LINE_STEP < lines_left ? valid_bytes : 0;
-      if constexpr (Operand::IS_ASYNCHRONOUS) copy_async<COPY_BYTES>(to, next, bytes);
+      if constexpr (Operand::IS_ASYNCHRONOUS) cp_async<COPY_BYTES>(to, next, bytes);
       else shared_at<Element>(to) = bytes ? *next : Element{};
       next += Operand::LINE_STEP * line_stride;
       if constexpr (Operand::IS_ASYNCHRONOUS) asm("" : "+l"(next));  // or each copy keeps its offset in registers
@@ -55,7 +55,7 @@ template <class Operand> struct Fragment {
   DEVICE void load(u32 tile_offset, int step) {
     UNROLL for (int index = 0; index < Operand::LOADS; ++index) {
       const u32 from = shared_address<typename Operand::Reads>(tile_offset, index + Operand::LOADS * step);
-      if constexpr (Operand::USES_LDMATRIX) load_matrices<!Operand::K_MAJOR>(words + 4 * index, from);
+      if constexpr (Operand::USES_LDMATRIX) ldmatrix<!Operand::K_MAJOR>(words + 4 * index, from);
       else load_elements(index, from);
     }
   }

@@ -20,7 +20,7 @@ template <class Access> DEVICE u32 shared_address(u32 tile_offset, int index) {
 }
 
 // Reads `valid_bytes`, which may be none, and fills the rest of BYTES with zeros.
-template <int BYTES> DEVICE void copy_async(u32 to, const void* from, int valid_bytes) {
+template <int BYTES> DEVICE void cp_async(u32 to, const void* from, int valid_bytes) {
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
   } else {
@@ -28,13 +28,13 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, int valid_
   }
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's copies but the newest PENDING groups.
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Loads four matrices of 8 rows by 16 bytes, one to a word. Each lane names a row.
-template <bool TRANSPOSED> DEVICE void load_matrices(u32* words, u32 row) {
+template <bool TRANSPOSED> DEVICE void ldmatrix(u32* words, u32 row) {
   if constexpr (TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");

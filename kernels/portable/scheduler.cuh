@@ -1,10 +1,5 @@
 // Which tiles a CTA computes. Tiles are numbered matrix by matrix, and each CTA takes every `gridDim.x`th.
-struct Sizes {
-  const int* offsets;  // where each group ends
-  int m, n, k, batch;
-};
-
-struct Tile {
+struct WorkTile {
   int batch;  // which matrix, or which group
   int row, col;
   int row_end, k_begin, k_end;
@@ -19,14 +14,14 @@ class Scheduler {
 
  public:
   // False when this CTA has no tile left.
-  DEVICE bool next(const Sizes& sizes, Tile& tile) {
-    const int tiles_n = ceil_div(sizes.n, TILE_N);
-    tile = {0, 0, 0, sizes.m, 0, sizes.k};
+  DEVICE bool next(const Params& params, WorkTile& tile) {
+    const int tiles_n = ceil_div(params.n, TILE_N);
+    tile = {0, 0, 0, params.m, 0, params.k};
     if constexpr (GROUPED_M || GROUPED_K) {
-      if (!find_group(sizes, tiles_n, tile)) return false;
+      if (!find_group(params, tiles_n, tile)) return false;
     } else {
-      const i64 tiles = i64(ceil_div(sizes.m, TILE_M)) * tiles_n, passed = index < tiles ? 0 : index / tiles;
-      if (passed >= sizes.batch - group) return false;
+      const i64 tiles = i64(ceil_div(params.m, TILE_M)) * tiles_n, passed = index < tiles ? 0 : index / tiles;
+      if (passed >= params.batch - group) return false;
       group += int(passed);
       index -= passed * tiles;
     }
@@ -37,9 +32,9 @@ class Scheduler {
   }
 
  private:
-  DEVICE bool find_group(const Sizes& sizes, int tiles_n, Tile& tile) {
-    for (; group < sizes.batch; ++group) {
-      const int group_end = end_of_group(sizes.offsets, group, group_begin, GROUPED_M ? sizes.m : sizes.k);
+  DEVICE bool find_group(const Params& params, int tiles_n, WorkTile& tile) {
+    for (; group < params.batch; ++group) {
+      const int group_end = end_of_group(params.offsets, group, group_begin, GROUPED_M ? params.m : params.k);
       (GROUPED_M ? tile.row : tile.k_begin) = group_begin;
       (GROUPED_M ? tile.row_end : tile.k_end) = group_end;
       const i64 tiles = i64(ceil_div(tile.row_end - tile.row, TILE_M)) * tiles_n;
@@ -50,7 +45,7 @@ class Scheduler {
     return false;
   }
 
-  static DEVICE void place(u32 index, u32 tiles_m, u32 tiles_n, Tile& tile) {
+  static DEVICE void place(u32 index, u32 tiles_m, u32 tiles_n, WorkTile& tile) {
     const u32 band_top = index / (BAND_TILES * tiles_n) * BAND_TILES, inside = index - band_top * tiles_n;
     const u32 height = min(int(tiles_m - band_top), BAND_TILES);
     tile.row += (band_top + inside % height) * TILE_M;

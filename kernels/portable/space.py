@@ -7,20 +7,20 @@ from itertools import product
 
 from tilewright.kernels.gpu import MAX_REGISTERS, Gpu
 from tilewright.kernels.portable.config import PortableConfig
-from tilewright.kernels.portable.geometry import (
+from tilewright.kernels.portable.traits import (
     LDMATRIX_WORDS,
     REGISTER_BYTES,
-    Geometry,
+    KernelTraits,
     OperandTile,
     atom_for,
-    geometry_of,
+    traits_of,
     uses_fma,
 )
-from tilewright.kernels.problem import Problem
+from tilewright.kernels.signature import Signature
 from tilewright.layouts.atoms import MmaAtom
 from tilewright.layouts.tiling import Tiling, tilings
 
-MAX_SUM_REGISTERS = 128
+MAX_ACCUMULATORS = 128
 MAX_WARPS = 8  # more could not each have all of a thread's registers
 MAX_COPIES = 48  # a thread's copies for one stage are unrolled
 MAX_UNROLLED_FMAS = 2048  # a longer stage takes seconds to compile, and strains the instruction cache
@@ -32,7 +32,7 @@ LEAST_SEARCHED_STAGES = 3
 KNOB_VALUES = {"tile_m": SIDES, "tile_n": SIDES, "tile_k": SIDES, "warps_m": WARPS, "warps_n": WARPS, "stages": STAGES}
 
 # For untuned calls, which cannot wait for the space to be enumerated. Small tiles wait on memory, so they look further.
-_LADDER = (
+_SHORTLIST_TILES = (
     PortableConfig(32, 32, stages=6),
     PortableConfig(32, 64, stages=6),
     PortableConfig(64, 64, stages=6),
@@ -42,25 +42,25 @@ _LADDER = (
 )
 
 
-def why_illegal(geometry: Geometry) -> str | None:
-    config = geometry.config
+def why_illegal(traits: KernelTraits) -> str | None:
+    config = traits.config
     for name, value in config.knobs().items():
         if value not in KNOB_VALUES[name]:
             return f"{name} is {value}, not one of {', '.join(map(str, KNOB_VALUES[name]))}"
     if config.warps_m * config.warps_n > MAX_WARPS:
         return f"it has {config.warps_m * config.warps_n} warps, more than {MAX_WARPS}"
-    if not (geometry.a.atoms and geometry.b.atoms):
-        return f"its tile is smaller than one {geometry.tiling.atom.shape} atom for each warp"
-    if config.tile_k < 2 * geometry.step_k:
-        return f"tile_k is {config.tile_k}, less than two steps of {geometry.step_k}"
-    if reason := _why_unmovable("A", geometry.a) or _why_unmovable("B", geometry.b):
+    if not (traits.a.atoms and traits.b.atoms):
+        return f"its tile is smaller than one {traits.tiling.atom.shape} atom for each warp"
+    if config.tile_k < 2 * traits.step_k:
+        return f"tile_k is {config.tile_k}, less than two steps of {traits.step_k}"
+    if reason := _why_unmovable("A", traits.a) or _why_unmovable("B", traits.b):
         return reason
-    if geometry.copies > MAX_COPIES:
-        return f"each thread would make {geometry.copies} copies a stage, more than {MAX_COPIES}"
-    if geometry.registers > MAX_REGISTERS:
-        return f"each thread needs about {geometry.registers} registers, more than {MAX_REGISTERS}"
-    if geometry.smem_bytes > geometry.gpu.smem_per_cta_bytes():
-        return f"it needs {geometry.smem_bytes} bytes of shared memory, more than {geometry.gpu.smem_per_cta_bytes()}"
+    if traits.copies > MAX_COPIES:
+        return f"each thread would make {traits.copies} copies a stage, more than {MAX_COPIES}"
+    if traits.registers > MAX_REGISTERS:
+        return f"each thread needs about {traits.registers} registers, more than {MAX_REGISTERS}"
+    if traits.smem_bytes > traits.gpu.smem_per_cta_bytes():
+        return f"it needs {traits.smem_bytes} bytes of shared memory, more than {traits.gpu.smem_per_cta_bytes()}"
     return None
 
 
@@ -73,47 +73,49 @@ def _why_unmovable(name: str, tile: OperandTile) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def search_space(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
+def search_space(signature: Signature, gpu: Gpu) -> tuple[PortableConfig, ...]:
     """The legal configs, with only the arrangement of warps that loads the fewest fragments for each tile."""
-    best: dict[tuple[int, ...], Geometry] = {}
-    for tiling, depth, stages in product(_tilings(atom_for(kind, gpu)), _depths(kind), _stages(kind)):
+    best: dict[tuple[int, ...], KernelTraits] = {}
+    for tiling, depth, stages in product(_tilings(atom_for(signature, gpu)), _depths(signature), _stages(signature)):
         config = PortableConfig(tiling.rows, tiling.cols, depth, *tiling.groups, stages)
-        geometry = geometry_of(config, kind, gpu)
-        is_too_long = uses_fma(kind) and tiling.values * depth > MAX_UNROLLED_FMAS
-        if not is_too_long and not why_illegal(geometry):
-            key = (config.tile_m, config.tile_n, config.tile_k, geometry.threads, stages)
-            best[key] = min(best.get(key, geometry), geometry, key=_fragments)
+        traits = traits_of(config, signature, gpu)
+        is_too_long = uses_fma(signature) and tiling.values * depth > MAX_UNROLLED_FMAS
+        if not is_too_long and not why_illegal(traits):
+            key = (config.tile_m, config.tile_n, config.tile_k, traits.threads, stages)
+            best[key] = min(best.get(key, traits), traits, key=_fragments)
     return tuple(best[key].config for key in sorted(best))
 
 
-def _fragments(geometry: Geometry) -> tuple[int, int]:
+def _fragments(traits: KernelTraits) -> tuple[int, int]:
     """In a tie, wide warps: their FMAs meet fewer conflicts among register banks."""
-    return geometry.fragment_bytes, geometry.config.warps_n
+    return traits.fragment_bytes, traits.config.warps_n
 
 
 @lru_cache(maxsize=256)
-def shortlist(kind: Problem, gpu: Gpu) -> tuple[PortableConfig, ...]:
-    """Each rung of the ladder that can be made legal, with the deepest pipeline that fits."""
-    rungs = (next(_legal_pipelines(rung, kind, gpu), None) for rung in _LADDER)
-    return tuple(filter(None, rungs))
+def shortlist(signature: Signature, gpu: Gpu) -> tuple[PortableConfig, ...]:
+    """Each of the tiles that can be made legal, with the deepest pipeline that fits."""
+    configs = (next(_legal_pipelines(tile, signature, gpu), None) for tile in _SHORTLIST_TILES)
+    return tuple(filter(None, configs))
 
 
-def _legal_pipelines(rung: PortableConfig, kind: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
-    shallow, usual, _ = _depths(kind)
-    for depth, stages in product((usual, shallow), (rung.stages, LEAST_SEARCHED_STAGES)):
-        config = replace(rung, tile_k=depth, stages=stages)
-        if not why_illegal(geometry_of(config, kind, gpu)):
+def _legal_pipelines(tile: PortableConfig, signature: Signature, gpu: Gpu) -> Iterator[PortableConfig]:
+    shallow, usual, _ = _depths(signature)
+    for depth, stages in product((usual, shallow), (tile.stages, LEAST_SEARCHED_STAGES)):
+        config = replace(tile, tile_k=depth, stages=stages)
+        if not why_illegal(traits_of(config, signature, gpu)):
             yield config
 
 
-def _depths(kind: Problem) -> tuple[int, ...]:
+def _depths(signature: Signature) -> tuple[int, ...]:
     """FMAs take far more instructions for each byte."""
-    return tuple(line_bytes // kind.dtype.bytes for line_bytes in ((32, 64, 128) if uses_fma(kind) else (64, 128, 256)))
+    return tuple(
+        line_bytes // signature.dtype.bytes for line_bytes in ((32, 64, 128) if uses_fma(signature) else (64, 128, 256))
+    )
 
 
-def _stages(kind: Problem) -> tuple[int, ...]:
+def _stages(signature: Signature) -> tuple[int, ...]:
     """FMAs spend so long on a stage that one more hardly matters."""
-    return (LEAST_SEARCHED_STAGES, 6) if uses_fma(kind) else (LEAST_SEARCHED_STAGES, 4, 6)
+    return (LEAST_SEARCHED_STAGES, 6) if uses_fma(signature) else (LEAST_SEARCHED_STAGES, 4, 6)
 
 
 @cache
@@ -122,7 +124,7 @@ def _tilings(atom: MmaAtom) -> list[Tiling]:
     groups = [pair for pair in product(WARPS, WARPS) if pair[0] * pair[1] in (4, 8)]
     return [
         tiling
-        for tiling in tilings([atom], groups, product(REPEATS, REPEATS), MAX_SUM_REGISTERS)
+        for tiling in tilings([atom], groups, product(REPEATS, REPEATS), MAX_ACCUMULATORS)
         if tiling.rows <= 4 * tiling.cols <= 32 * tiling.rows
         and (tiling.threads == 128 or tiling.rows * tiling.cols >= 64 * 128)
     ]

@@ -12,12 +12,11 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ConfigError
 from tilewright.kernels.family import family, why_illegal
 from tilewright.kernels.operands import WORKSPACE, Placement, operands
-from tilewright.kernels.plan import Address, Field, Int64, Kernel, Launch, Number, Plan, TensorMap
+from tilewright.kernels.plan import FIELD_BYTES, Address, Field, Int64, Kernel, Launch, Number, Plan, TensorMap
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.driver import Device
 
-_FIELD_BYTES = {TensorMap: 128, Address: 8, Number: 8, Int64: 8, int: 4, bool: 4}
 _PARAMETER_BYTES = 4096  # the most that a kernel takes
 
 Writer = Callable[[Any], None]
@@ -47,7 +46,7 @@ class Executable:
         base = ctypes.addressof(memory)
         start = offset = -base % 128
         for field in launch.fields:
-            size = _FIELD_BYTES[type(field)]
+            size = FIELD_BYTES[type(field)]
             offset += (start - offset) % size
             self._place(field, memory, offset, device)
             offset += size

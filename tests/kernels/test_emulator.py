@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 from emulator import EmulationError
-from harness import Case, launch
+from harness import Case, launch, mutate
 
+from tilewright.kernels import tma
 from tilewright.kernels.cuda import prelude, read_sources
 from tilewright.kernels.errors import DriverError
-from tilewright.kernels.hopper import device
+from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.plan import Address, Kernel, TensorMap
 from tilewright.kernels.portable.config import PortableConfig
-from tilewright.kernels.portable.family import FAMILY as PORTABLE
 from tilewright.kernels.problem import Problem
 
 FAULTS = {
@@ -33,7 +33,7 @@ FAULTS = {
     "PEER_HAS_EXITED": "after that CTA exited",
 }
 NAMES = ["NONE", "NO_WAIT_FOR_THE_LOAD", *FAULTS]
-SOURCES = [prelude(), read_sources(device.__file__, "ptx"), f"enum Fault {{{', '.join(NAMES)}}};"]
+SOURCES = [prelude(), read_sources(tma.__file__, "ptx"), f"enum Fault {{{', '.join(NAMES)}}};"]
 FAULTY = Kernel("faulty", "\n".join([*SOURCES, read_sources(__file__, "faults")]), "sm_90a", 128, 4096, cluster=2)
 MAP = TensorMap(Address("tensor1"), "int32", (32, 16, 1), (128, 2048), (32, 8, 1), 128)
 
@@ -74,17 +74,36 @@ def test_an_unknown_instruction_is_never_skipped(emulator):
 @pytest.mark.parametrize(
     ("sound", "broken", "message"),
     [
-        ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>", "is wrong in"),
+        ("cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>", "is wrong in"),
         ("    __syncthreads();\n    filling", "    filling", "is wrong in"),
         ("tiles_left > 0", "tiles_left > 1", "is wrong in"),
         ("row < tile.row_end &&", "row <= tile.row_end &&", "outside every allocation"),
     ],
     ids=["a late copy", "a missing barrier", "a dropped step", "a row too many"],
 )
-def test_a_broken_gemm_is_caught(emulator, monkeypatch, sound, broken, message):
-    problem, config = Problem.of(70, 72, 264), PortableConfig()
-    case, (kernel,) = Case(problem, emulator), PORTABLE.kernels(config, problem, emulator.gpu)
+def test_a_broken_portable_gemm_is_caught(emulator, monkeypatch, sound, broken, message):
+    case, config = Case(Problem.of(70, 72, 264), emulator), PortableConfig()
     case.check(config)
-    monkeypatch.setattr(PORTABLE, "kernels", lambda *_: (replace(kernel, source=kernel.source.replace(sound, broken)),))
+    mutate(emulator, monkeypatch, sound, broken)
     with pytest.raises(AssertionError, match=message):
         case.check(config)
+
+
+@pytest.mark.parametrize(
+    ("sound", "broken", "message"),
+    [
+        ("wgmma_wait<1>();", "wgmma_wait<2>();", "changed under a wgmma in flight"),
+        ("if constexpr (OUT_ALIGNED) fence_proxy_async();", "", "no fence.proxy.async"),
+        ("pipeline.wait_until_empty();\n        mbarrier", "mbarrier", "too many arrivals|is wrong in"),
+        ("tma_store_wait<NEWEST>();", "tma_store_wait<NEWEST + 1>();", "changed while a TMA store was reading it"),
+    ],
+    ids=["a late wgmma", "no proxy fence", "no wait for an empty stage", "a late store"],
+)
+def test_a_broken_hopper_gemm_is_caught(emulator, monkeypatch, sound, broken, message):
+    """One CTA takes every tile, so that stages and output buffers are used again."""
+    case, config = Case(Problem.of(192, 384, 448), emulator), HopperConfig(64, 192, 64, 3)
+    case.check(config, sm_limit=1)
+    mutate(emulator, monkeypatch, sound, broken)
+    with pytest.raises(AssertionError, match=message):
+        for _ in range(5):  # some show only under some schedules
+            case.check(config, sm_limit=1)

@@ -27,7 +27,7 @@ SCHEDULES = {
     "cooperative": LARGE | {"tile_n": 256, "cluster_m": 2, "band": 256},
     "ping-pong": LARGE | {"tile_m": 64, "pingpong": True, "cluster_n": 2, "late_signal": True},
     "three consumers, swapped": LARGE | {"tile_m": 104, "tile_n": 192, "consumers": 3, "swap": True},
-    "held rounds, streamed": LARGE | {"tile_n": 208, "stages": 5, "stream_k": 2},
+    "held subtiles, streamed": LARGE | {"tile_n": 208, "stages": 5, "stream_k": 2},
     "two instructions wide": LARGE | {"tile_n": 320},
     "cluster of 8": MEDIUM | {"cluster_m": 4, "cluster_n": 2},
     "split in a cluster": SMALL | {"cluster_k": 3},
@@ -82,7 +82,7 @@ def test_a_schedule_is_exact(card, knobs, m):
 
 @pytest.mark.parametrize("knobs", SCHEDULES.values(), ids=SCHEDULES)
 def test_a_schedule_is_exact_on_few_sms(card, knobs):
-    """So that every CTA takes several tiles, and the ring wraps across them."""
+    """So that every CTA takes several tiles, and the pipeline wraps across them."""
     check(HopperConfig(**knobs), ragged(650, 520, 264 + 128), card, sm_limit=8)
 
 

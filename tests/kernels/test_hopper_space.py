@@ -1,4 +1,4 @@
-"""The Hopper family's rules and space, and the cover of a problem by a config's tiles, threads and K steps."""
+"""The Hopper family's rules and space, and the cover of a problem by a config's tiles, threads and k-tiles."""
 
 import random
 from dataclasses import replace
@@ -9,10 +9,10 @@ from harness import sample
 
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
-from tilewright.kernels.hopper.division import divide
 from tilewright.kernels.hopper.family import FAMILY
-from tilewright.kernels.hopper.views import divisor, partition
+from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.operands import typical_placement
+from tilewright.kernels.params import PARTITION, fast_divmod
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.layouts import size
 from tilewright.tuner.workloads.fusions import with_fusion
@@ -54,7 +54,7 @@ def test_large_groups_get_a_band_of_a_that_l2_keeps(types):
 
 
 @pytest.mark.parametrize("shape", [(7, 1000, 4104), (200, 6144, 4096), (1301, 4104, 1096)], ids=str)
-def test_sampled_configs_give_each_element_one_thread_and_each_step_one_cluster(shape, level):
+def test_sampled_configs_give_each_element_one_thread_and_each_k_tile_one_cluster(shape, level):
     problem = Problem.of(*shape)
     for config in sample(FAMILY, problem, H100, level.pick(6, 60, 600)):
         owners = FAMILY.tiling(config, problem, H100).accumulator
@@ -63,28 +63,30 @@ def test_sampled_configs_give_each_element_one_thread_and_each_step_one_cluster(
             places = np.add.outer(stride * np.arange(extent), places).ravel()
         assert size(owners) == config.tile_m * config.tile_n and (np.sort(places) == np.arange(size(owners))).all()
 
-        it = divide(config, problem, H100, on_every_sm(FAMILY.kernels(config, problem, H100)[0]))
+        it = select(problem).scheduler.schedule(
+            config, problem, H100, on_every_sm(FAMILY.kernels(config, problem, H100)[0])
+        )
         for tiles, side, extent in (
             (it.tiles_m, config.tile_m * config.cluster_m, problem.m),
             (it.tiles_n, config.tile_n * config.cluster_n, problem.n),
-            (it.steps, config.tile_k, problem.k),
+            (it.k_tiles, config.tile_k, problem.k),
         ):
             assert (tiles - 1) * side < extent <= tiles * side
-        assert_no_part_is_empty(it.steps, it.slices * config.cluster_k)
+        assert_no_part_is_empty(it.k_tiles, it.slices * config.cluster_k)
         if it.whole_tiles < it.tiles:
-            assert_no_part_is_empty((it.tiles - it.whole_tiles) * it.steps, it.streaming_clusters)
+            assert_no_part_is_empty(it.streamed_tiles * it.k_tiles, it.streaming_clusters)
             assert it.streaming_clusters <= it.clusters
 
 
-def assert_no_part_is_empty(steps, parts):
-    shortest, longer_parts = partition(steps, parts)
-    assert shortest > 0 and shortest * parts + longer_parts == steps
+def assert_no_part_is_empty(k_tiles, parts):
+    shortest, longer_parts = PARTITION.fields((k_tiles, parts))
+    assert shortest > 0 and shortest * parts + longer_parts == k_tiles
 
 
 def test_a_prepared_division_is_exact():
     rng = random.Random(0)
     for value in [1, 2, 3, 7, 132, 2**31 - 1, *(rng.randrange(1, 2 ** rng.randrange(2, 31)) for _ in range(200))]:
-        _, multiplier, shift = divisor(value)
+        _, multiplier, shift = fast_divmod(value)
         for x in (0, value - 1, value, 2**31 - 1, rng.randrange(2**31)):
             assert ((x * (multiplier % 2**32) >> 32) + x) % 2**32 >> shift == x // value
 
@@ -99,7 +101,7 @@ def test_a_prepared_division_is_exact():
         ({"cluster_m": 4, "cluster_n": 4}, "at most 8"),
         ({"cluster_k": 2, "cluster_m": 2}, "neither multicasts"),
         ({"pingpong": True, "stream_k": 2}, "ping-pong"),
-        ({"slices": 65}, "fewer steps than parts"),
+        ({"slices": 65}, "fewer k-tiles than parts"),
         ({"slices": 2, "stream_k": 2}, "either streamed or sliced"),
         ({"consumers": 4}, "too many warpgroups"),
         ({"band": 0}, "out of range"),
@@ -126,7 +128,7 @@ def test_an_illegal_config_gets_its_reason(change, reason):
     ],
     ids=str,
 )
-def test_every_kind_has_a_shortlist_that_can_keep_k_whole(problem):
+def test_every_signature_has_a_shortlist_that_can_keep_k_whole(problem):
     configs = FAMILY.shortlist(problem, H100)
     assert any(not config.splits_k for config in configs)
     assert not any(FAMILY.why_illegal(config, problem.with_m(9999), H100) for config in configs)

@@ -51,6 +51,15 @@ def test_a_ragged_division_is_not_exact(rows, cols, groups):
     assert not Tiling(wgmma(64), rows, cols, groups).is_exact
 
 
+@pytest.mark.parametrize("tiling", [Tiling(wgmma(24), 64, 24), Tiling(wgmma(16), 256, 32, (2, 1))], ids=["one", "four"])
+@pytest.mark.parametrize(("by_row", "by_col"), list(product([False, True], repeat=2)))
+def test_values_share_a_number_just_when_they_share_the_coordinates_asked_for(tiling, by_row, by_col):
+    places = [(tiling.row_of(5, value) * by_row, tiling.col_of(5, value) * by_col) for value in range(tiling.values)]
+    firsts = list(dict.fromkeys(places))
+    numbers = tiling.distinct_values(by_row, by_col)
+    assert [numbers(value) for value in range(tiling.values)] == [firsts.index(place) for place in places]
+
+
 @pytest.mark.parametrize(("line_bytes", "bits"), [(16, 0), (32, 1), (64, 2), (128, 3)])
 def test_the_swizzle_is_the_narrowest_without_conflicts(line_bytes, bits):
     assert conflict_free_swizzle(line_bytes) == Swizzle(bits, 4, 3)
@@ -78,4 +87,4 @@ def test_a_multicast_reaches_just_the_ranks_that_need_the_tile(m, n):
         for rank in range(cluster.size):
             needing = [other for other in range(cluster.size) if tile_of(other) == tile_of(rank)]
             assert multicast.mask << needing[0] == sum(1 << other for other in needing)
-            assert multicast.place_of(rank) == needing.index(rank)
+            assert multicast.member_of(rank) == needing.index(rank)

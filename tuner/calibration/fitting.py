@@ -11,10 +11,9 @@ from scipy.optimize import least_squares
 from tilewright.kernels.config import Config
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.correction import REACH, Network, features
-from tilewright.kernels.hopper.cost import Constants, Estimate
-from tilewright.kernels.hopper.kind import kind_of
-from tilewright.kernels.hopper.table import Table
-from tilewright.kernels.hopper.work import Work
+from tilewright.kernels.hopper.cost import Estimate
+from tilewright.kernels.hopper.traffic import Traffic
+from tilewright.kernels.tma.cost_constants import CostConstants
 from tilewright.results.searches import Sweep
 from tilewright.tuner.measure.replay import settled_times_us
 
@@ -27,13 +26,17 @@ WEIGHT_DECAY = 0.03  # chosen by leaving problems out
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    work: Work
+    traffic: Traffic
     times_us: np.ndarray
 
     @classmethod
     def of(cls, sweep: Sweep) -> Self:
         times_us = settled_times_us(sweep)
-        return cls(work_of(sweep, list(times_us)), np.array(list(times_us.values())))
+        return cls(traffic_of(sweep, list(times_us)), np.array(list(times_us.values())))
+
+    @property
+    def work(self) -> Traffic:
+        return self.traffic
 
     @property
     def weights(self) -> np.ndarray:
@@ -42,26 +45,29 @@ class Evidence:
         return weights / weights.sum()
 
 
-def work_of(sweep: Sweep, configs: Sequence[Config]) -> Work:
-    problem = sweep.key.problem
-    return Work(Table.of(cast(Sequence[HopperConfig], configs), kind_of(problem)), problem, sweep.gpu)
+def traffic_of(sweep: Sweep, configs: Sequence[Config]) -> Traffic:
+    return Traffic.of(cast(Sequence[HopperConfig], configs), sweep.key.problem, sweep.gpu)
 
 
-def fit_constants(evidence: Sequence[Evidence], start: Constants) -> Constants:
+work_of = traffic_of
+
+
+def fit_constants(evidence: Sequence[Evidence], start: CostConstants) -> CostConstants:
     """Robust least squares on the logarithms of both the times and the constants."""
     prior, scales = np.log(astuple(start)), np.sqrt(_weights(evidence))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = _log_errors(evidence, Constants(*np.exp(logs)))
+        errors = _log_errors(evidence, CostConstants(*np.exp(logs)))
         softened = errors / np.sqrt((1 + np.hypot(1, errors / USUAL_ERROR)) / 2)
         return np.concatenate([scales * softened, PRIOR_PULL * (logs - prior)])
 
     found = least_squares(residuals, prior, bounds=(prior - 4, prior + 2), ftol=3e-4, max_nfev=40)
-    return Constants(*(float(f"{value:.4g}") for value in np.exp(found.x)))
+    return CostConstants(*(float(f"{value:.4g}") for value in np.exp(found.x)))
 
 
-def fit_correction(evidence: Sequence[Evidence], constants: Constants) -> Network:
-    inputs = np.concatenate([features(Estimate(each.work, constants)).T for each in evidence])
+def fit_correction(evidence: Sequence[Evidence], constants: CostConstants) -> Network:
+    named = [features(Estimate(each.traffic, constants)) for each in evidence]
+    inputs = np.concatenate([np.array(list(each.values())).T for each in named])
     means, deviations = inputs.mean(axis=0), inputs.std(axis=0) + 1e-3
     scaled, weights = torch.tensor((inputs - means) / deviations), torch.tensor(_weights(evidence))
     errors, rng = torch.tensor(_log_errors(evidence, constants)), np.random.default_rng(0)
@@ -79,12 +85,13 @@ def fit_correction(evidence: Sequence[Evidence], constants: Constants) -> Networ
 
     optimiser.step(loss)
     slopes, biases = hidden.detach().numpy()[:-1] / deviations[:, None], hidden.detach().numpy()[-1]
-    return Network(np.vstack([slopes, biases - means @ slopes]).round(4), output.detach().numpy().round(4))
+    unscaled = np.vstack([slopes, biases - means @ slopes])
+    return Network(np.array(list(named[0])), unscaled.round(4), output.detach().numpy().round(4))
 
 
 def _weights(evidence: Sequence[Evidence]) -> np.ndarray:
     return np.concatenate([each.weights for each in evidence]) / len(evidence)
 
 
-def _log_errors(evidence: Sequence[Evidence], constants: Constants) -> np.ndarray:
-    return np.concatenate([np.log(each.times_us / Estimate(each.work, constants).total_us) for each in evidence])
+def _log_errors(evidence: Sequence[Evidence], constants: CostConstants) -> np.ndarray:
+    return np.concatenate([np.log(each.times_us / Estimate(each.traffic, constants).total_us) for each in evidence])

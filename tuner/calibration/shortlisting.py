@@ -10,8 +10,8 @@ import numpy as np
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
-from tilewright.kernels.hopper.kind import kind_of
-from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, Sort, entry_of
+from tilewright.kernels.hopper.parts import select
+from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, WorkloadClass, entry_of
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.tuner.calibration.problems import random_problems
@@ -31,37 +31,37 @@ def _in_fp8(problem: Problem, block_scaled: bool = False) -> Problem:
 def _fused_somehow(problem: Problem) -> Problem:
     """Which tiles spill depends on the epilogue and the majors."""
     rng = random.Random(str(problem))
-    posed = replace(problem, b_major=rng.choice([Major.K, Major.K, Major.N]))
-    return with_fusion(posed, rng.choice(["bias", "bias_gelu", "bias_residual", "residual"]))
+    varied = replace(problem, b_major=rng.choice([Major.K, Major.K, Major.N]))
+    return with_fusion(varied, rng.choice(["bias", "bias_gelu", "bias_residual", "residual"]))
 
 
-POSED: dict[Sort, Callable[[Problem], Problem]] = {
-    Sort.FUSED: _fused_somehow,
-    Sort.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
-    Sort.GATED: lambda problem: with_fusion(problem, "gated_silu"),
-    Sort.PROMOTED: lambda problem: with_fusion(_in_fp8(problem), "row_scales"),
-    Sort.BLOCK_SCALED: lambda problem: _in_fp8(problem, block_scaled=True),
+VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
+    WorkloadClass.FUSED: _fused_somehow,
+    WorkloadClass.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
+    WorkloadClass.GATED: lambda problem: with_fusion(problem, "gated_silu"),
+    WorkloadClass.PROMOTED: lambda problem: with_fusion(_in_fp8(problem), "row_scales"),
+    WorkloadClass.BLOCK_SCALED: lambda problem: _in_fp8(problem, block_scaled=True),
 }
 
 
-def problems_of(sort: Sort, count: int) -> list[Problem]:
-    posed = map(POSED.get(sort, lambda problem: problem), random_problems(seed=1, round_every=2))
-    return list(islice((problem for problem in posed if Sort.of(problem) is sort), count))
+def problems_of(workload: WorkloadClass, count: int) -> list[Problem]:
+    varied = map(VARIANTS.get(workload, lambda problem: problem), random_problems(seed=1, round_every=2))
+    return list(islice((problem for problem in varied if WorkloadClass.of(problem) is workload), count))
 
 
 def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
-    """Greedily. Every pick is compiled for each kind of problem, so none spills."""
+    """Greedily. Every pick is compiled for each signature, so none spills."""
     configs, losses = _losses(problems)
     picks: list[HopperConfig] = []
     kernels: set[HopperConfig] = set()
-    kinds = _one_of_each_kind(problems)
+    distinct = _one_of_each_signature(problems)
     is_open, least = np.ones(len(configs), bool), np.full(len(problems), np.log(WORST))
     while len(picks) < MOST_CONFIGS and (gains := np.maximum(least - losses, 0).sum(axis=1) * is_open).any():
         place = int(gains.argmax())
         config, is_open[place] = configs[place], False
         kernel = replace(config.compiled(), slices=min(config.slices, 2))  # slices are written without the epilogue
         has_room = kernel in kernels or len(kernels) < MOST_KERNELS
-        if has_room and _builds(config, kinds, cubins):
+        if has_room and _builds(config, distinct, cubins):
             picks.append(config)
             kernels.add(kernel)
             least = np.minimum(least, losses[place])
@@ -70,15 +70,15 @@ def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
 
 def entries(picks: Sequence[HopperConfig], problems: Sequence[Problem], cubins: CubinCache) -> list[dict[str, int]]:
     """As the file holds them."""
-    unaligned = [replace(it, n=it.n + 1, out_aligned=False) for it in _one_of_each_kind(problems)]
+    unaligned = [replace(it, n=it.n + 1, out_aligned=False) for it in _one_of_each_signature(problems)]
     return [
-        entry_of(config, problems[0]) | ({} if _builds(config, unaligned, cubins) else {ALIGNED_ONLY: True})
+        entry_of(config, problems[0].dtype) | ({} if _builds(config, unaligned, cubins) else {ALIGNED_ONLY: True})
         for config in picks
     ]
 
 
-def _one_of_each_kind(problems: Sequence[Problem]) -> list[Problem]:
-    return list({kind_of(it): it for it in sorted(problems, key=lambda it: it.k)}.values())
+def _one_of_each_signature(problems: Sequence[Problem]) -> list[Problem]:
+    return list({select(it).signature: it for it in sorted(problems, key=lambda it: it.k)}.values())
 
 
 def _builds(config: HopperConfig, problems: Sequence[Problem], cubins: CubinCache) -> bool:

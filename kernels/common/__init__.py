@@ -1,0 +1,1 @@
+"""The helper kernels, which any family may launch around its GEMM."""

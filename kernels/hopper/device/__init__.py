@@ -1,1 +1,0 @@
-"""The family's device code. `gemm.cuh` is the place to start reading."""

@@ -1,0 +1,1 @@
+"""Main loops drain the stages into wgmma's accumulators."""

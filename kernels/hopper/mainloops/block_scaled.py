@@ -1,0 +1,26 @@
+"""The promoting main loop that also applies the scales of `BlockScaleLoader`."""
+
+from tilewright.kernels.hopper.mainloops.promoting import PromotingMainLoop
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.cost_constants import CostConstants
+from tilewright.kernels.tma.loaders.block_scales import scale_cols
+from tilewright.kernels.tma.part import Costs, Term
+from tilewright.kernels.tma.schedule import TileSchedule
+from tilewright.layouts.tiling import Tiling
+
+
+class BlockScaledMainLoop(PromotingMainLoop):
+    device_type = "PromotingMainLoop<ScaledPromotion>"
+
+    @classmethod
+    def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
+        """A scale for each of a thread's places along M in an atom, times each run of columns that share a scale."""
+        atom = tiling.atom
+        along_m = tiling.distinct_values(by_row=not swap, by_col=swap)(atom.values - 1) + 1
+        along_n = (atom.rows if swap else atom.cols) // scale_cols(atom, swap)
+        return super().registers(tiling, signature, swap) + along_m * along_n
+
+    @classmethod
+    def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
+        yield from super().costs(schedule, signature, k)
+        yield Term.SERIAL_NS, schedule.config.values * schedule.config.swap * k.swapped_scale_ns

@@ -1,0 +1,52 @@
+"""Which parts a problem calls for. The rest of the family asks the parts, and not the problem's features."""
+
+from functools import cache, lru_cache
+
+from tilewright.kernels.hopper.gemm import Gemm
+from tilewright.kernels.hopper.mainloops.block_scaled import BlockScaledMainLoop
+from tilewright.kernels.hopper.mainloops.pipelined import PipelinedMainLoop
+from tilewright.kernels.hopper.mainloops.promoting import PromotingMainLoop
+from tilewright.kernels.problem import Grouping, Major, Problem
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.loaders.block_scales import BlockScaleLoader
+from tilewright.kernels.tma.loaders.tma import TmaLoaderA, TmaLoaderB
+from tilewright.kernels.tma.part import Part
+from tilewright.kernels.tma.pipeline import Pipeline
+from tilewright.kernels.tma.schedulers.base import Scheduler
+from tilewright.kernels.tma.schedulers.cluster_split_k import ClusterSplitK
+from tilewright.kernels.tma.schedulers.grouped_m import GroupedMScheduler
+from tilewright.kernels.tma.schedulers.persistent import PersistentScheduler
+from tilewright.kernels.tma.schedulers.stream_k import StreamK
+from tilewright.kernels.tma.selection import Selection
+
+SCHEDULERS: dict[Grouping, type[Scheduler]] = {Grouping.NONE: PersistentScheduler, Grouping.M: GroupedMScheduler}
+
+
+def why_no_parts(problem: Problem) -> str | None:
+    return None if problem.grouping in SCHEDULERS else "TMA cannot stop at the end of a group along K"
+
+
+@cache
+def parts_for(signature: Signature) -> Selection:
+    loaders = [TmaLoaderB, TmaLoaderA]  # in the order of their loads: a weight is the likelier to come from DRAM
+    parts: list[type[Part]] = [Pipeline, SCHEDULERS[signature.grouping], ClusterSplitK, StreamK, *loaders, Gemm]
+    if signature.block_scaled:
+        parts += BlockScaleLoader, BlockScaledMainLoop
+    else:
+        parts.append(PromotingMainLoop if signature.promotes_fp8 else PipelinedMainLoop)
+    return Selection(signature, parts)
+
+
+@lru_cache(maxsize=256)
+def select(problem: Problem) -> Selection:
+    """The parts of the GEMM kernel, which sees its operands as a repack leaves them."""
+    return _after_repack(Signature.of(problem))
+
+
+@cache
+def _after_repack(given: Signature) -> Selection:
+    selection = parts_for(given)
+    a_major, b_major = selection.mainloop.loaded_majors(given)
+    if selection.scheduler.ragged_m:  # TMA cannot start inside a contiguous line, where a group might
+        a_major = Major.K
+    return parts_for(given._replace(a_major=a_major, b_major=b_major, a_aligned=True, b_aligned=True))

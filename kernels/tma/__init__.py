@@ -1,0 +1,1 @@
+"""What the kernels of TMA architectures share: a pipeline, loaders, schedulers and epilogue ops, and their assembly."""

@@ -1,0 +1,57 @@
+"""The rates that a family fits for its cost model, and that parts price their work with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class CostConstants:
+    """All are positive. `_ns` is nanoseconds for each unit named, and a `_rate` is megabytes a microsecond."""
+
+    launch_us: float
+    overlapped_launch_us: float  # of a kernel that fits beside the one before it
+    cluster_launch_us: float
+    second_kernel_us: float
+    first_stage_kb_ns: float
+    cold_start_us: float  # with nothing prefetched
+    prefetch_kb_ns: float  # loads queue behind the prefetches
+    # One k-tile on one SM
+    tensor_clock_ns: float
+    smem_read_kb_ns: float
+    smem_write_kb_ns: float
+    ingest_kb_ns: float
+    narrow_kb_ns: float
+    l2_latency_us: float
+    dram_latency_us: float
+    multicast_latency_us: float
+    issue_ns: float
+    scale_copy_ns: float
+    wgmma_latency_ns: float
+    promotion_drain_ns: float
+    promotion_value_ns: float
+    swapped_scale_ns: float
+    overhang_kb_ns: float
+    sm_sharpness: float  # how little a limit matters while another is tighter
+    # The end of a tile
+    tile_us: float
+    smem_value_ns: float
+    direct_value_ns: float
+    epilogue_op_ns: float
+    input_value_ns: float
+    cluster_reduction_us: float
+    cluster_reduction_kb_ns: float
+    partial_tile_us: float
+    partial_tile_kb_ns: float
+    slice_rate: float
+    # The whole card
+    dram_rate: float
+    dram_write_rate: float
+    shared_read_rate: float  # what several SMs read must also cross between the halves of L2
+    gpc_rate: float
+    skewed_miss_share: float
+    skewed_kept_mb: float
+    repack_rate: float
+    power_clock_ns: float  # under its power cap the card slows until its work fits
+    power_smem_kb_ns: float
+    power_l2_kb_ns: float
+    power_dram_kb_ns: float
+    card_sharpness: float

@@ -1,0 +1,1 @@
+"""Epilogue ops bring inputs to the traced program, and take its results to memory."""

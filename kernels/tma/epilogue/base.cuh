@@ -1,0 +1,111 @@
+// A warpgroup's accumulators pass through the epilogue in subtiles, each a SUBTILE_M x SUBTILE_N part of an atom.
+static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover a plane");
+
+using Results = Result[SUBTILE_VALUES];
+
+struct Subtile {
+  int layer, m, n;         // where it starts in the output
+  int m_end, n_end;        // where the output ends
+  int rows, cols, values;  // an atom's last subtile may be short
+  int first_value;         // among the thread's accumulators
+
+  // Where this thread's value `v` lies. A value past the output's edge is never stored, and gets the last row or column.
+  DEVICE int row(int v) const { return min(m + thread_m(warpgroup_thread()) + value_m(v), m_end - 1); }
+  DEVICE int col(int v) const { return min(n + thread_n(warpgroup_thread()) + value_n(v), n_end - 1); }
+};
+
+// A thread's part of a subtile in the output's type. 16-bit elements lie two to a register.
+struct OutFragment {
+  static constexpr bool PAIRED = sizeof(Out) == 2;
+  u32 pairs[SUBTILE_VALUES / 2];
+  Out elements[SUBTILE_VALUES];
+
+  DEVICE void convert(const Results& results, const Subtile& subtile) {
+    UNROLL for (int v = 0; v < SUBTILE_VALUES; v += PAIRED ? 2 : 1) {
+      if (v >= subtile.values) continue;
+      if constexpr (PAIRED) pairs[v / 2] = pack<Out>(results[v], results[v + 1]);
+      else elements[v] = narrow<Out>(results[v]);
+    }
+  }
+
+  template <class T = Out> DEVICE T element(int v) const {
+    if constexpr (sizeof(T) == 2) return T{u16(pairs[v / 2] >> v % 2 * 16)};
+    else return elements[v];
+  }
+};
+
+// An op brings an input to the traced program, or takes its results away. Each consumer warp has its own, which lives
+// as long as the kernel. An op derives from this class, and hides the functions that it needs.
+class EpilogueOp {
+ public:
+  DEVICE EpilogueOp(const Params& params, const WorkTile& work, int warp, int warpgroup)
+      : params(params), work(work), warpgroup(warpgroup) {}
+
+  // In the order of their calls. From `begin_subtiles` to `end_tile`, only a warp that owns the tile's result calls them.
+  static DEVICE void prefetch_tensor_maps(const Params& params) {}
+  DEVICE void begin_tile() {}
+  DEVICE void after_k_tile(int k_tile, bool owns_result) {}
+  DEVICE void begin_subtiles() {}
+  DEVICE void begin_subtile(int index, const Subtile& subtile) {}
+  template <class Tensor> void read(const Tensor& input, const Subtile& subtile, int v) const = delete;  // by a load, for its input
+  DEVICE void store(int index, const Subtile& subtile, const Results (&results)[OUTPUTS]) {}
+  DEVICE void end_tile() {}
+  DEVICE void finish() {}
+
+  DEVICE Subtile subtile_of(const WorkTile& tile, int index) const {
+    const int atom = index / ATOM_SUBTILES, v = index % ATOM_SUBTILES * SUBTILE_VALUES;
+    return {tile.layer, tile.m + atom_m(warpgroup, atom) + value_m(v), tile.n + atom_n(warpgroup, atom) + value_n(v),
+            tile.m_end, params.n,
+            min(SUBTILE_M, ATOM_M - value_m(v)), min(SUBTILE_N, ATOM_N - value_n(v)), min(SUBTILE_VALUES, ATOM_VALUES - v),
+            atom * ATOM_VALUES + v};
+  }
+
+  const Params& params;
+  const WorkTile& work;  // the scheduler's current one
+  const int warpgroup;   // its place among the warpgroups that share the tile
+};
+
+template <class... Ops> struct EpilogueOps : Ops... {
+  using Ops::read...;
+
+  DEVICE EpilogueOps(const Params& params, const WorkTile& work, int warp, int warpgroup)
+      : Ops(params, work, warp, warpgroup)..., own(params, work, warp, warpgroup) {}
+
+  static DEVICE void prefetch_tensor_maps(const Params& params) { (Ops::prefetch_tensor_maps(params), ...); }
+  DEVICE void begin_tile() { (op<Ops>().begin_tile(), ...); }
+  DEVICE void after_k_tile(int k_tile, bool owns_result) { (op<Ops>().after_k_tile(k_tile, owns_result), ...); }
+  DEVICE void finish() { (op<Ops>().finish(), ...); }
+
+  DEVICE void run(const Accumulators& acc) {
+    (op<Ops>().begin_subtiles(), ...);
+    UNROLL for (int index = 0; index < SUBTILES; ++index) {
+      const Subtile subtile = own.subtile_of(own.work, index);
+      Results results[OUTPUTS];
+      (op<Ops>().begin_subtile(index, subtile), ...);
+      compute(results, acc, subtile);
+      (op<Ops>().store(index, subtile, results), ...);
+    }
+    (op<Ops>().end_tile(), ...);
+  }
+
+ private:
+  const EpilogueOp own;
+
+  template <class Op> DEVICE Op& op() { return *this; }
+
+  // A gated tile's second plane is the second half of the accumulators.
+  DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
+    UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
+      if (v >= subtile.values) continue;
+      const int value = subtile.first_value + v;
+      if constexpr (PLAIN) {
+        results[0][v] = acc[value];
+      } else {
+        Real planes[PLANES], outputs[OUTPUTS];
+        UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + value];
+        epilogue(own.params.inputs, [&](const auto& input) { return this->read(input, subtile, v); }, planes, outputs);
+        UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
+      }
+    }
+  }
+};

@@ -1,0 +1,115 @@
+"""The loop over a tile's subtiles, which runs the traced program between the ops that load and the ops that store."""
+
+from typing import NamedTuple
+
+from tilewright.kernels.cuda import constants
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.cuda import inputs_type
+from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot
+from tilewright.kernels.params import Param, matrix
+from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.cost_constants import CostConstants
+from tilewright.kernels.tma.part import Call, Costs, Declared, Kind, Part, Rules, Tensors, Term
+from tilewright.kernels.tma.schedule import Counts, TileSchedule, ceil_div
+from tilewright.kernels.tma.tile import CtaTile
+from tilewright.kernels.views import MatrixView
+from tilewright.layouts.tiling import Tiling
+
+PROGRAM_REGISTERS = 8
+UNALIGNED_SLOWDOWN = 3
+
+
+class EpilogueOp(Part):
+    kind = Kind.EPILOGUE_OP
+
+
+class Subtiles(NamedTuple):
+    """A tile's output, cut along each atom's columns into subtiles at most `cols` wide."""
+
+    tile: CtaTile
+    cols: int
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """Along M and N."""
+        return self.tile.swapped(self.tile.tiling.atom.rows, self.cols)
+
+    @property
+    def values(self) -> int:
+        """Of a thread, in one subtile."""
+        atom = self.tile.tiling.atom
+        return atom.rows * self.cols // atom.threads
+
+    @property
+    def bytes(self) -> int:
+        """Of one subtile."""
+        return self.tile.signature.out_dtype.size_bytes(self.tile.tiling.atom.rows * self.cols)
+
+    @property
+    def in_atom(self) -> int:
+        return ceil_div(self.tile.tiling.atom.cols, self.cols)
+
+    @property
+    def in_tile(self) -> int:
+        """Of one consumer and one output."""
+        tiling = self.tile.tiling
+        return tiling.values // tiling.atom.values // self.tile.signature.planes * self.in_atom
+
+    @property
+    def stores(self) -> int:
+        """How many a consumer stores for each tile."""
+        return self.in_tile * self.tile.signature.epilogue.outputs
+
+
+class SubtileLoop(EpilogueOp):
+    @classmethod
+    def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
+        yield problem.out_dtype is not DType.FP64, "it does not write fp64"
+
+    @classmethod
+    def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
+        return PROGRAM_REGISTERS * (signature.epilogue != IDENTITY)
+
+    @classmethod
+    def allows_overlap(cls, schedule: TileSchedule, signature: Signature) -> tuple[Counts, Counts]:
+        """An aligned output's stores must start at multiples of 16 bytes."""
+        start_bytes = signature.out_dtype.size_bytes(schedule.last_origins[1])
+        return True, not signature.out_aligned or start_bytes % ALIGNMENT_BYTES == 0
+
+    @classmethod
+    def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
+        yield Term.VALUE_NS, k.epilogue_op_ns * len(signature.epilogue.steps)
+
+    @classmethod
+    def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
+        from tilewright.kernels.epilogue.on_torch import evaluate  # it imports torch
+
+        products = [tensors["a"] @ tensors[slot] for slot in B_SLOTS[: problem.planes]]
+        inputs = [tensors[input_slot(index)] for index in range(len(problem.epilogue.inputs))]
+        return dict(zip(OUT_SLOTS, evaluate(problem.epilogue, products, inputs), strict=False))
+
+    def __init__(self, subtiles: Subtiles) -> None:
+        super().__init__(subtiles.tile)
+        self.subtiles = subtiles
+
+    def params(self) -> Declared:
+        signature = self.tile.signature
+        yield Param("out", matrix("Out").array(signature.epilogue.outputs), lambda call: outputs(call, signature))
+        yield Param("inputs", inputs_type(signature), lambda call: call.placement)
+
+    def definitions(self) -> str:
+        it, signature = self.subtiles, self.tile.signature
+        (rows, cols), result = it.extents, "Acc" if signature.epilogue == IDENTITY else "Real"
+        shape = constants(SUBTILE_M=rows, SUBTILE_N=cols, SUBTILE_VALUES=it.values)
+        return constants(Result=result, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom) + shape
+
+
+def outputs(call: Call, signature: Signature) -> list[MatrixView]:
+    return [call.views[slot] for slot in OUT_SLOTS[: signature.epilogue.outputs]]
+
+
+def store_ns(signature: Signature, value_ns: float) -> float:
+    """For one value, given the time for a value of an aligned 16-bit output."""
+    return value_ns * signature.out_dtype.bits / 16 * (1 if signature.out_aligned else UNALIGNED_SLOWDOWN)

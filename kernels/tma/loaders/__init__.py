@@ -1,0 +1,1 @@
+"""Loaders fill the stages of the pipeline."""

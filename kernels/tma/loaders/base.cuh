@@ -1,0 +1,39 @@
+// A loader fills its buffer of each stage. It derives from this class, and hides the functions that it needs.
+struct Loader {
+  static DEVICE void prefetch_tensor_maps(const Params& params) {}
+
+  // For the producer thread, once the stage is empty: bulk copies, whose bytes the full barrier expects.
+  static DEVICE void issue(const Params& params, const WorkTile& work, u32 stage, int k_tile) {}
+
+  // For another thread, while the previous kernel runs. L2 is coherent, so that kernel may still be writing the data.
+  static DEVICE void prefetch_to_l2(const Params& params, const WorkTile& work, int end_k_tile) {}
+
+  // For the copy warp, once: it walks all the CTA's tiles, and arrives on the full barriers itself.
+  static DEVICE void copy(const Params& params) {}
+};
+
+template <class... Each> struct LoaderList {
+  static DEVICE void prefetch_tensor_maps(const Params& params) { (Each::prefetch_tensor_maps(params), ...); }
+  static DEVICE void copy(const Params& params) { (Each::copy(params), ...); }
+
+  static DEVICE void prefetch_to_l2(const Params& params, const WorkTile& work) {
+    const int end_k_tile = min(work.end_k_tile, work.first_k_tile + params.prefetch_k_tiles);
+    (Each::prefetch_to_l2(params, work, end_k_tile), ...);
+  }
+
+  static DEVICE void produce(const Params& params, Scheduler& scheduler) {
+    const WorkTile& work = scheduler.work;
+    PipelineState pipeline;
+    for (scheduler.start(); scheduler.busy; scheduler.advance()) {
+      NO_UNROLL for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, pipeline.advance()) {
+        const u32 full = full_barrier(pipeline.stage);
+        pipeline.wait_until_empty();
+        mbarrier_arrive_expect_tx(full, params.issued_bytes);
+        (Each::issue(params, work, pipeline.stage, k_tile), ...);
+      }
+    }
+    pdl_launch_dependents();
+    if constexpr (MULTICASTS)  // this CTA must outlive its peers' last arrivals on its barriers
+      NO_UNROLL for (int stage = 0; stage < STAGES; ++stage, pipeline.advance()) pipeline.wait_until_empty();
+  }
+};

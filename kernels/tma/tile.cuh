@@ -1,0 +1,18 @@
+// What every part knows of a CTA's tile, and of its own place among the threads.
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N * CLUSTER_K;
+constexpr int TILE_THREADS = 32 * TILE_WARPS;
+constexpr int VALUES = ATOMS * ATOM_VALUES;
+static_assert(VALUES * TILE_THREADS == TILE_M * TILE_N * PLANES, "each element of a tile has one accumulator");
+
+using Accumulators = Acc[VALUES];
+
+DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int warpgroup_thread() { return threadIdx.x % 128; }
+
+struct WorkTile {
+  int batch, layer;              // the operands' matrix, and the output's
+  int m, n;                      // the tile's first row and column
+  int m_end;                     // rows from here on belong to another group, or to nobody
+  int first_k_tile, end_k_tile;  // never an empty range
+};
