@@ -1,5 +1,6 @@
 """Many configs as columns, so that the cost model and the space treat them all at once."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import lru_cache
@@ -22,8 +23,8 @@ class ConfigArray(SimpleNamespace):
 
     @classmethod
     def of(cls, configs: Sequence[HopperConfig], selection: Selection) -> Self:
-        rows = list(map(_row_maker(selection), configs))
-        columns = np.array(rows, dtype=np.int64).reshape(-1, len(_COLUMNS)).T.copy()
+        rows = b"".join(map(_row_maker(selection), configs))
+        columns = np.frombuffer(rows, dtype=np.int64).reshape(-1, len(_COLUMNS)).T.copy()
         return cls(**dict(zip(_COLUMNS, columns, strict=True)))
 
     def rows(self, which: np.ndarray) -> Self:
@@ -31,14 +32,14 @@ class ConfigArray(SimpleNamespace):
 
 
 @lru_cache(maxsize=64)
-def _row_maker(selection: Selection) -> Callable[[HopperConfig], tuple[int, ...]]:
-    """Dispatch asks about the same few configs for every new shape."""
+def _row_maker(selection: Selection) -> Callable[[HopperConfig], bytes]:
+    """Dispatch asks about the same few configs for every new shape, and bytes are quicker to join than tuples."""
     knobs = attrgetter(*_KNOBS)
 
     @lru_cache(maxsize=512)
-    def row(config: HopperConfig) -> tuple[int, ...]:
+    def row(config: HopperConfig) -> bytes:
         tiling = tiling_of(config, selection)
         assert tiling, f"`{config}` is illegal"
-        return *knobs(config), tiling.atom.cols, tiling.values
+        return array("q", [*knobs(config), tiling.atom.cols, tiling.values]).tobytes()
 
     return row
