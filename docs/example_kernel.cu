@@ -35,8 +35,6 @@ DEVICE void pdl_launch_dependents() {
 #endif
 }
 
-DEVICE void wait_for_earlier_kernels() { pdl_wait(); }
-
 // Element types, and conversions between them and the types in which kernels compute.
 struct bf16 { u16 bits; };
 struct fp16 { u16 bits; };

@@ -46,7 +46,11 @@ class SetupError(TilewrightError, RuntimeError):
 
 
 class CompileError(TilewrightError, RuntimeError):
-    """A kernel did not compile, or was rejected because it spills or was serialised."""
+    """A kernel did not compile."""
+
+
+class RejectedError(CompileError):
+    """A kernel compiled, but it spills or ptxas serialised it."""
 
 
 class NotCompiledError(CompileError):

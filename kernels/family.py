@@ -2,9 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
-from hashlib import sha256
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tilewright.kernels.config import GENERATED, Config, FamilyName, family_module
@@ -86,11 +83,3 @@ def why_no_family(problem: Problem, gpu: Gpu) -> str:
 def why_illegal(config: Config, problem: Problem, gpu: Gpu) -> str | None:
     owner = family(config.family)
     return owner.why_unsupported(problem, gpu) or owner.why_illegal(config, problem, gpu)
-
-
-@cache
-def fingerprint(name: FamilyName) -> str:
-    """Changes with the family's device code, which makes older measurements stale."""
-    root = Path(__file__).parent
-    files = [*sorted((root / "cuda").glob("*.cuh")), *sorted((root / name).glob("**/*.cuh")), root / name / "source.py"]
-    return sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

@@ -21,8 +21,9 @@ from tilewright.kernels.errors import (
     UnsupportedError,
 )
 from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear
-from tilewright.operators.counting import stats
+from tilewright.operators.counters import stats
 from tilewright.operators.inspection import explain, get_operators
+from tilewright.operators.override import enable
 from tilewright.operators.patching import patch
 from tilewright.operators.settings import GlobalOptions, options
 
@@ -44,6 +45,7 @@ __all__ = [
     "StoreError",
     "TilewrightError",
     "UnsupportedError",
+    "enable",
     "epilogue",
     "explain",
     "gated_linear",

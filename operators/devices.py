@@ -5,10 +5,14 @@ from functools import partial
 
 import torch
 
-from tilewright.kernels.posing.views import dense_strides
+from tilewright.kernels.arguments.views import dense_strides
 from tilewright.kernels.runtime.driver import describe, open_device
+from tilewright.operators.torch_internals import cuda_allocator
+from tilewright.operators.torch_internals import raw_stream as current_stream
 
-__all__ = ["allocator", "current_stream", "describe", "gpu_index", "open_device"]
+__all__ = ["DISPATCH_KEY", "allocator", "current_stream", "describe", "gpu_index", "open_device"]
+
+DISPATCH_KEY = "CUDA"  # under which torch keeps a GPU's kernels
 
 
 def gpu_index(device: torch.device) -> int | None:
@@ -18,22 +22,11 @@ def gpu_index(device: torch.device) -> int | None:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-def _public_stream(index: int) -> int:
-    return torch.cuda.current_stream(index).cuda_stream
-
-
-# The raw handle of torch's current stream on a GPU. The private getter builds no Stream object, and CPU builds lack it.
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-
-
-def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """A function that makes an uninitialised dense tensor, from the current stream's pool."""
-    anywhere = partial(torch.empty, shape, dtype=dtype, device=device)
-    if device.type != "cuda":
-        return anywhere
-    # Inductor's way to allocate on the current device skips the dispatcher, which is a fifth of a call's host time.
-    here = partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), dense_strides(shape), dtype)  # type: ignore[attr-defined]
-    if torch.cuda.device_count() == 1:
-        return here
-    index, current_device = device.index, torch._C._cuda_getDevice
-    return lambda: here() if current_device() == index else anywhere()
+def allocator(
+    device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised tensor, dense by default, from the current stream's pool."""
+    shape, strides = tuple(shape), dense_strides(shape) if strides is None else strides
+    if device.type == "cuda":
+        return cuda_allocator(device.index, shape, strides, dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from enum import StrEnum
 
-from tilewright.kernels.config import Config
+from tilewright.kernels.config import Config, FamilyName
 from tilewright.kernels.errors import ConfigError, UnsupportedError
 from tilewright.kernels.family import Family, best_family, family, why_illegal, why_no_family
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.problem import Grouping, Problem
-from tilewright.kernels.runtime.cache import CubinCache
-from tilewright.operators import memo, rival, settings
-from tilewright.operators.choice import Choice, Origin
+from tilewright.kernels.problem import MAX_EXTENT, Grouping, Problem
+from tilewright.operators import launch_cache, settings, torch_estimate
 from tilewright.operators.settings import Options
-from tilewright.results.home import SHIPPED, Home
-from tilewright.results.record import Key, Record
+from tilewright.results.home import SHIPPED
+from tilewright.results.record import Record
 
 NEAR = 4  # a winner says little about an M more than this many times larger or smaller
 NEIGHBOURS_EACH_SIDE = 2
@@ -23,40 +21,59 @@ WINNERS_CREDIT = 1.05  # a winner has proved itself and needs no compile, so it 
 
 Times = dict[Config, float]  # predicted microseconds
 
-_home_at = lru_cache(maxsize=16)(Home.at)
+
+class Origin(StrEnum):
+    PINNED = "pinned"  # the call named a config
+    TUNED = "tuned"  # the user's store
+    SHIPPED = "shipped"  # the package's table for this GPU
+    NEAREST = "nearest"  # the winners at neighbouring M
+    MODEL = "model"  # the cost model alone
+    FALLBACK = "fallback"  # no kernel of ours can run
 
 
-def home(options: Options | None = None) -> Home:
-    return _home_at((options or settings.current()).home)
+@dataclass(frozen=True, slots=True)
+class Choice:
+    config: Config | None  # None where torch runs
+    origin: Origin
+    reason: str
+    problem: Problem | None = None  # None for a call that no kernel could take
 
+    @property
+    def family(self) -> FamilyName:
+        return self.config.family if self.config else FamilyName.TORCH
 
-def cubins(options: Options | None = None) -> CubinCache:
-    options = options or settings.current()
-    return CubinCache(home(options).cubins, options.frozen)
-
-
-def key_of(problem: Problem, gpu: Gpu, options: Options | None = None) -> Key:
-    options = options or settings.current()
-    return Key(gpu.name, problem, options.batch_invariant, options.sm_limit)
+    def __str__(self) -> str:
+        return f"{self.config or self.family} ({self.origin}): {self.reason}"
 
 
 def forget_choices() -> None:
     """Makes the next call of every shape look in the store again."""
-    memo.forget()
+    launch_cache.forget()
 
 
 def choose(problem: Problem, gpu: Gpu, options: Options | None = None, config: Config | None = None) -> Choice:
     return next(choices(problem, gpu, options or settings.current(), config))
 
 
-def choices(problem: Problem, gpu: Gpu, options: Options, config: Config | None = None) -> Iterator[Choice]:
-    """At least one, best first. The later ones stand in for a kernel that turns out not to load."""
+def choices(
+    problem: Problem, gpu: Gpu, options: Options, config: Config | None = None, native: bool = False
+) -> Iterator[Choice]:
+    """At least one, best first. The later ones stand in for a kernel that turns out not to load.
+
+    `native` says that the call is one of torch's own operators, so that torch needs no more than that for it.
+    """
     if config is not None:
         yield _pinned(config, problem, gpu, options)
     elif preferred := best_family(problem, gpu):
-        yield from _Search(problem, gpu, options, preferred).choices()
+        yield from _Search(problem, gpu, options, preferred, native).choices()
     else:
         yield fallback(f"No family takes {problem} ({why_no_family(problem, gpu)}).", options, problem)
+
+
+def candidates(problem: Problem, gpu: Gpu, options: Options, native: bool = False) -> list[Config]:
+    """Every config that may be chosen at some M, the winners first."""
+    preferred = best_family(problem, gpu)
+    return _Search(problem, gpu, options, preferred, native).candidates() if preferred else []
 
 
 def fallback(reason: str, options: Options, problem: Problem | None = None) -> Choice:
@@ -75,12 +92,13 @@ def _pinned(config: Config, problem: Problem, gpu: Gpu, options: Options) -> Cho
 
 
 class _Search:
-    def __init__(self, problem: Problem, gpu: Gpu, options: Options, preferred: Family[Config]) -> None:
-        self._problem, self._gpu, self._preferred = problem, gpu, preferred
-        # torch would take every SM, and its grouped kernels trust their offsets.
-        self._torch_may_win = options.may_fall_back and not options.sm_limit and problem.grouping is Grouping.NONE
-        self._stores = {Origin.TUNED: home(options).store, Origin.SHIPPED: SHIPPED.store}
-        self._key = key = key_of(problem, gpu, options)
+    def __init__(self, problem: Problem, gpu: Gpu, options: Options, preferred: Family[Config], native: bool) -> None:
+        self._problem, self._gpu, self._preferred, self._native = problem, gpu, preferred, native
+        # torch would take every SM, and its grouped kernels trust their offsets, which only its own callers promise.
+        trusted = native or problem.grouping is Grouping.NONE
+        self._torch_may_win = options.may_fall_back and not options.sm_limit and trusted
+        self._stores = {Origin.TUNED: settings.home(options).store, Origin.SHIPPED: SHIPPED.store}
+        self._key = key = settings.key_of(problem, gpu, options)
         # A winner of the normal mode serves batch-invariant calls too, if it keeps K whole.
         self._keys = [key, replace(key, batch_invariant=False)] if key.batch_invariant else [key]
 
@@ -90,7 +108,9 @@ class _Search:
                 if (record := store.find(key, self._gpu)) and self._allows(record.config):
                     yield self._measured(record, origin)
         neighbours = self._neighbours()
-        shortlist = list(filter(self._allows, self._preferred.shortlist(self._problem, self._gpu)))
+        if not neighbours and (reason := self._why_never_untuned()):  # known without the cost model, which is slow
+            yield Choice(None, Origin.MODEL, reason, self._problem)
+        shortlist = self._shortlist()
         times_us = self._predict_us([*shortlist, *(record.config for record in neighbours)])
         for record in neighbours:  # fewer rows take no longer than were measured, whatever the model says
             if record.key.problem.m > self._problem.m:
@@ -100,13 +120,31 @@ class _Search:
         for config in shortlist:
             yield from self._modelled(config, times_us[config])
 
+    def candidates(self) -> list[Config]:
+        winners = [
+            record.config
+            for store in self._stores.values()
+            for key in self._keys
+            for record in [store.find(key, self._gpu), *store.neighbours(key, self._gpu, each_side=MAX_EXTENT)]
+            if record and self._allows(record.config)
+        ]
+        return winners if self._why_never_untuned() else [*winners, *self._shortlist()]
+
+    def _shortlist(self) -> list[Config]:
+        return list(filter(self._allows, self._preferred.shortlist(self._problem, self._gpu)))
+
+    def _why_never_untuned(self) -> str | None:
+        if not self._torch_may_win:
+            return None
+        return torch_estimate.why_torch_is_always_faster(self._preferred.name, self._problem, self._native)
+
     def _allows(self, config: Config) -> bool:
         """Families add in different orders, so the bits of a row are the same only within one."""
         return self._key.allows(config) and (config.family is self._preferred.name or not self._key.batch_invariant)
 
     def _measured(self, record: Record, origin: Origin) -> Choice:
-        rival_us = "" if record.torch_us is None else f", and torch took {record.torch_us:.1f} us"
-        reason = f"Our best config took {record.time_us:.1f} us{rival_us}."
+        torchs = "" if record.torch_us is None else f", and torch took {record.torch_us:.1f} us"
+        reason = f"Our best config took {record.time_us:.1f} us{torchs}."
         config = None if record.torch_won and self._torch_may_win else record.config
         return Choice(config, origin, reason, self._problem)
 
@@ -136,7 +174,10 @@ class _Search:
             yield Choice(record.config, Origin.NEAREST, reason, self._problem)
 
     def _modelled(self, config: Config, predicted_us: float) -> Iterator[Choice]:
-        if self._torch_may_win and (reason := rival.why_torch_is_faster(config, predicted_us, self._problem)):
+        problem, native = self._problem, self._native
+        if self._torch_may_win and (
+            reason := torch_estimate.why_torch_is_faster(config, predicted_us, problem, native)
+        ):
             yield Choice(None, Origin.MODEL, reason, self._problem)
         reason = f"No tuned kernel suits it; the cost model expects {predicted_us:.1f} us."
         yield Choice(config, Origin.MODEL, reason, self._problem)

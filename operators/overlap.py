@@ -6,33 +6,55 @@ from typing import Any
 
 import torch
 
+from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.errors import ArgumentError
-from tilewright.kernels.operands import OUT_SLOTS
-from tilewright.kernels.posing.terms import INPUT, Operands
-from tilewright.operators.form import tensors_of
+from tilewright.kernels.operands import Role
 
 _MOST_WORK: Any = 100_000  # the exact question is NP-hard; what takes longer than this counts as an overlap
 
 
-def check_outputs(operands: Operands) -> None:
-    tensors = {name: tensor for name, tensor in tensors_of(operands).items() if tensor.numel() and not tensor.is_meta}
-    for slot in filter(tensors.__contains__, OUT_SLOTS):
-        out = tensors[slot]
+def check_outputs(args: GemmArgs) -> None:
+    tensors = {place: tensor for place, tensor in args.tensors().items() if tensor.numel() and not tensor.is_meta}
+    for place in filter(tensors.__contains__, args.places(Role.OUT)):
+        out, name = tensors[place], args.label(place)
         if _overlaps_itself(out):
-            raise ArgumentError(f"Expected {slot} to hold each element once, but got the strides {out.stride()}.")
-        for name, other in tensors.items():
-            if name != slot and _overlap(out, other) and not (name.startswith(INPUT) and _same_view(out, other)):
-                raise ArgumentError(f"Expected {slot} to share no memory with {name}, but they overlap.")
+            raise ArgumentError(f"Expected {name} to hold each element once, but got the strides {out.stride()}.")
+        for other, tensor in tensors.items():
+            in_place = _may_be_in_place(args, place, other) and out.data_ptr() == tensor.data_ptr()
+            if other != place and not in_place and _overlap(out, tensor):
+                raise ArgumentError(f"Expected {name} to share no memory with {args.label(other)}, but they overlap.")
 
 
-def overlap_screen(operands: Operands) -> Callable[[Sequence[Any]], bool]:
-    """For later values with these shapes and strides: whether an output's range of addresses meets another tensor's."""
-    places = {name: place for place, name in enumerate(operands)}
-    spans = {places[name]: _end(tensor) - tensor.data_ptr() for name, tensor in tensors_of(operands).items()}
-    pairs = [(places[slot], other) for slot in OUT_SLOTS if slot in places for other in spans if other != places[slot]]
-    return lambda values: any(
-        -spans[other] < values[other].data_ptr() - values[out].data_ptr() < spans[out] for out, other in pairs
-    )
+def overlap_screen(args: GemmArgs, order: Sequence[int]) -> Callable[[Sequence[Any]], bool]:
+    """Whether a later call of these shapes and strides needs `check_outputs`, from its addresses alone.
+
+    `order` gives each operand's place among those addresses.
+    """
+    spans = {place: _end(tensor) - tensor.data_ptr() for place, tensor in args.tensors().items()}
+    pairs = [
+        (order[out], order[other], -spans[other], spans[out], 0 if _may_be_in_place(args, out, other) else None)
+        for out in args.places(Role.OUT)
+        for other in spans
+        if other != out
+    ]
+
+    def ranges_meet(addresses: Sequence[Any]) -> bool:
+        for out, other, least, most, harmless in pairs:
+            if least < (distance := addresses[other] - addresses[out]) < most and distance != harmless:
+                return True
+        return False
+
+    return ranges_meet
+
+
+def _may_be_in_place(args: GemmArgs, out: int, other: int) -> bool:
+    """Whether the operand at `other` is an input that has an output's own layout."""
+
+    def layout(tensor: torch.Tensor) -> list[tuple[int, ...]]:
+        axes = enumerate(zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True))
+        return [(tensor.element_size(),), *((axis, extent, stride) for axis, (extent, stride) in axes if extent > 1)]
+
+    return args.roles[other] is Role.INPUT and layout(args.values[out]) == layout(args.values[other])
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
@@ -42,14 +64,6 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
             return True
         reach += stride * (extent - 1)
     return False
-
-
-def _same_view(out: torch.Tensor, other: torch.Tensor) -> bool:
-    def layout(tensor: torch.Tensor) -> list[tuple[int, int, int]]:
-        axes = zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True)
-        return [(place, extent, stride) for place, (extent, stride) in enumerate(axes) if extent > 1]
-
-    return (out.data_ptr(), out.element_size(), layout(out)) == (other.data_ptr(), other.element_size(), layout(other))
 
 
 def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -1,26 +1,32 @@
-"""Routing a model's linear layers through our kernels, and back."""
+"""`patch`: marking one model's linear layers, and saying what that reaches."""
 
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, Self
+from typing import Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from tilewright.kernels.errors import ArgumentTypeError
-from tilewright.operators.api import gemm, linear
+from tilewright.operators import layers
+from tilewright.operators.tensors import PLAIN_TYPES
+
+_LITTLE = 0.5  # a patch that misses more than this share of the weights in products says so
 
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """The layers that one call of `patch` changed. Leaving a `with` block on it undoes it."""
+    """What one call of `patch` changed. It keeps no layer alive, and leaving a `with` block on it undoes it."""
 
-    layers: dict[str, nn.Module]  # by their names in the model
+    layers: Mapping[str, nn.Module]  # by their names in the model
+    skipped: Mapping[str, str]  # each other module that has a weight, and why it was left alone
+    share: float  # of the model's parameters that lie in `layers`
 
     def undo(self) -> None:
         for layer in self.layers.values():
-            if getattr(vars(layer).get("forward"), "__func__", None) in (_linear_forward, _conv1d_forward):
-                del layer.forward
+            layers.unmark(layer)
 
     def __enter__(self) -> Self:
         return self
@@ -29,38 +35,70 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        return f"<patch of {len(self.layers)} layers>"
+        return (
+            f"<patch of {len(self.layers)} layers with {self.share:.0%} of the parameters; {len(self.skipped)} skipped>"
+        )
+
+    def __str__(self) -> str:
+        lines = [f"Patched {len(self.layers)} layers, which hold {self.share:.0%} of the parameters."]
+        for reason in dict.fromkeys(self.skipped.values()):
+            first, *others = [name or "the model" for name, why in self.skipped.items() if why == reason]
+            lines.append(f"Skipped {first}{f' and {len(others)} more' * bool(others)}: {reason}.")
+        return "\n".join(lines)
 
 
 def patch(model: nn.Module) -> Patch:
-    """Routes each `nn.Linear` and transformers' `Conv1D` through our kernels. Parameters, types and hooks all stay.
+    """Lets our kernels run each `nn.Linear`, and each `Conv1D` of transformers, where they save time.
 
-    A layer whose `forward` is not its class's own, such as a quantised one, is left alone.
+    Parameters, types and hooks all stay.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"Expected a torch.nn.Module to patch, but got {type(model).__name__}.")
-    layers = {}
-    for name, layer in model.named_modules():
-        if "forward" not in vars(layer) and (forward := _replacement(type(layer).forward)):
-            layer.forward = MethodType(forward, layer)
-            layers[name] = layer
-    return Patch(layers)
+    uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    patched, skipped, missed = WeakValueDictionary[str, nn.Module](), {}, []
+    for name, module in model.named_modules():
+        if not (reason := "its parent uses its weight without calling it" if module in uncalled else _why_skip(module)):
+            layers.mark(module)
+            patched[name] = module
+        elif any(each.dim() > 1 for each in module.parameters(recurse=False)):
+            skipped[name] = reason
+            if not (
+                layers.is_marked(module) or isinstance(module, nn.Embedding | nn.EmbeddingBag) or _convolves(module)
+            ):
+                missed.append(module)
+    reached, total = _size(patched.values()), sum(map(_elements, model.parameters()))
+    result = Patch(patched, skipped, reached / total if total else 0.0)
+    if _size(missed, recurse=False) > _LITTLE * (reached + _size(missed, recurse=False)):
+        warnings.warn(f"{result}\nops.enable() reaches every matrix product.", stacklevel=2)
+    return result
 
 
-def _replacement(forward: Any) -> Any:
-    if forward is nn.Linear.forward:
-        return _linear_forward
-    origin = (getattr(forward, "__module__", None), getattr(forward, "__qualname__", None))
-    return _conv1d_forward if origin == ("transformers.pytorch_utils", "Conv1D.forward") else None
+def _why_skip(module: nn.Module) -> str | None:
+    if layers.is_marked(module):
+        return "it is patched already"
+    if reason := layers.why_not_markable(module):
+        return reason
+    weight = dict(module.named_parameters(recurse=False)).get(
+        "weight"
+    )  # a parametrised weight is not computed for this
+    # FSDP2 swaps a DTensor for a plain tensor while the layer runs.
+    if (
+        weight is None
+        or type(weight) in PLAIN_TYPES
+        or nn.parameter.is_lazy(weight)
+        or type(weight).__name__ == "DTensor"
+    ):
+        return None
+    return f"its weight is a {type(weight).__name__}, which multiplies in its own way"
 
 
-def _linear_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-    return linear(input, self.weight, self.bias)
+def _convolves(module: nn.Module) -> bool:
+    return hasattr(module, "kernel_size")
 
 
-def _conv1d_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-    return gemm(x, self.weight, bias=self.bias)
+def _size(modules: Iterable[nn.Module], recurse: bool = True) -> int:
+    return sum(map(_elements, {parameter for module in modules for parameter in module.parameters(recurse)}))
 
 
-# A method is pickled by its name, so a pickled model loads unpatched.
-_linear_forward.__name__ = _conv1d_forward.__name__ = "forward"
+def _elements(parameter: torch.Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()

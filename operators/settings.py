@@ -1,4 +1,4 @@
-"""Options: the environment's values, under the process's, under this thread's."""
+"""Options: the environment's values, under the process's, under this thread's. They say where the store is."""
 
 import json
 import os
@@ -6,11 +6,16 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError
+from tilewright.kernels.gpu import Gpu
+from tilewright.kernels.problem import Problem
+from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.results.home import Home
+from tilewright.results.record import Key
 
 _FLAG_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -26,6 +31,7 @@ class Options:
     batch_invariant: bool = False
     sm_limit: int | None = None
     frozen: bool = False
+    precompile: bool = True
 
     @property
     def may_fall_back(self) -> bool:
@@ -62,6 +68,23 @@ def current() -> Options:
     return in_force[thread.overrides]
 
 
+_home_at = lru_cache(maxsize=16)(Home.at)
+
+
+def home(options: Options | None = None) -> Home:
+    return _home_at((options or current()).home)
+
+
+def cubins(options: Options | None = None) -> CubinCache:
+    options = options or current()
+    return CubinCache(home(options).cubins, options.frozen)
+
+
+def key_of(problem: Problem, gpu: Gpu, options: Options | None = None) -> Key:
+    options = options or current()
+    return Key(gpu.name, problem, options.batch_invariant, options.sm_limit)
+
+
 class GlobalOptions:
     """The process's options, as attributes. Every instance shows and changes the same ones."""
 
@@ -75,6 +98,7 @@ class GlobalOptions:
         batch_invariant: bool
         sm_limit: int | None
         frozen: bool
+        precompile: bool
 
     def __getattr__(self, name: str) -> Any:
         if name not in NAMES:

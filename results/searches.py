@@ -78,7 +78,7 @@ class Sweep(Document):
 
 
 @dataclass(frozen=True)
-class Trace(Document):
+class SearchLog(Document):
     """The trials of a key's latest search, in the order in which they were measured."""
 
     KIND = "trace"

@@ -7,6 +7,9 @@ import torch
 from torch.nn import functional
 
 import tilewright.operators as ops
+from tilewright.kernels.arguments.keywords import split_keywords
+from tilewright.operators import fallback
+from tilewright.operators.tensors import describe
 
 ACTIVATIONS = {
     "relu": functional.relu,
@@ -38,3 +41,8 @@ def on_our_kernels(calls):
     yield
     made = {family: count - before[family] for family, count in ops.stats().families.items()}
     assert (sum(made.values()), made["torch"]) == (calls, 0)
+
+
+def on_torch(a, b, **arguments):
+    (out,) = fallback.run(describe(*split_keywords(a, b, **arguments)))
+    return out

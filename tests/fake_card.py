@@ -18,8 +18,8 @@ from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.operands import OUT_SLOTS, operands
 from tilewright.kernels.problem import Problem
-from tilewright.operators import baseline
-from tilewright.operators.form import torch_dtype
+from tilewright.operators import fallback
+from tilewright.operators.tensors import torch_dtype
 from tilewright.results.record import Key
 from tilewright.tuner.measure import harness
 from tilewright.tuner.measure.operand_sets import set_bytes, span_bytes
@@ -44,7 +44,7 @@ GOOD, OTHER_GOOD, *_others = family(FamilyName.PORTABLE).configs(PROBLEM, H100)[
 SCRIPT = dict(zip(_others, ACTS, strict=True))
 THAT = {act: config for config, act in SCRIPT.items()}
 
-_torchs_way = baseline.bound
+_torchs_way = fallback.bound
 
 
 def time_us(config):
@@ -71,7 +71,7 @@ class FakeCard:
         patch(harness, "bind", self._bind)
         patch(harness, "sets_wanted", lambda problem: 3)
         patch(harness, "rough_us", lambda problem, gpu: 200.0)
-        patch(baseline, "bound", self._bound)
+        patch(fallback, "bound", self._bound)
         patch(inductor, "binder", self._compiled)
         patch(cublaslt, "Proposals", partial(_Proposals, self))
         patch(cublaslt, "WORKSPACE_BYTES", 1024)

@@ -1,5 +1,6 @@
 """The `tilewright` command. Each subcommand is the function, or Typer app, of its own name in `commands/`."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line and returns its exit status. Only the command that was named is imported."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # a source line tells a user nothing
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's character set
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
     try:
         return app(_without_stray_urls(words), prog_name="tilewright", standalone_mode=False) or 0

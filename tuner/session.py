@@ -17,7 +17,7 @@ from tilewright.kernels.errors import SetupError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.runtime import driver, identity
 from tilewright.kernels.runtime.identity import Verdict
-from tilewright.operators import dispatch, settings
+from tilewright.operators import settings
 from tilewright.results.home import SHIPPED
 from tilewright.results.record import Key, Record
 from tilewright.tuner.fleet import Coordinator, TuneEach, open_storage
@@ -50,12 +50,12 @@ class Session:
 
     def run(self, workload: Workload, show_progress: bool = True) -> list[tuple[Entry, Outcome]]:
         """One outcome a problem, the costliest first."""
-        dispatch.home().store.check_writable()
+        settings.home().store.check_writable()
         is_fleet = self.gpus is not None or self.storage is not None
         with nullcontext() if is_fleet else self._open_timer(0) as timer:
             gpu = timer.gpu if timer else self._fleet_gpu()
             entries = {
-                dispatch.key_of(entry.problem, gpu): entry for entry in workload.by_cost(partial(rough_us, gpu=gpu))
+                settings.key_of(entry.problem, gpu): entry for entry in workload.by_cost(partial(rough_us, gpu=gpu))
             }
             stored = [record for key in entries if (record := self._stored(key, gpu))]
             outcomes = {
@@ -79,14 +79,14 @@ class Session:
         return is_of_family and not self.retune
 
     def _stored(self, key: Key, gpu: Gpu) -> Record | None:
-        record = dispatch.home().store.find(key, gpu, replayed=self.replay)
+        record = settings.home().store.find(key, gpu, replayed=self.replay)
         return record if record and self._counts(record) else None
 
     def _up_to_date(self, gpu: Gpu, records: list[Record]) -> list[bool]:
         """Whether each needs no measuring. A replay has no kernel that could change."""
         judged = [record for record in records if self._counts(record) and not record.replayed]
         verdicts = dict(
-            zip(judged, identity.verify([it.measured_on(gpu) for it in judged], dispatch.cubins()), strict=True)
+            zip(judged, identity.verify([it.measured_on(gpu) for it in judged], settings.cubins()), strict=True)
         )
         return [self._counts(it) and (it.replayed or verdicts[it] is Verdict.SAME) for it in records]
 
@@ -131,9 +131,9 @@ class Session:
 
 
 def recorded_sweeps() -> Replay:
-    return Replay(dispatch.home().sweeps, SHIPPED.sweeps)
+    return Replay(settings.home().sweeps, SHIPPED.sweeps)
 
 
 def _new_journal() -> Path:
     """One for each run, since opening a journal reads all of it."""
-    return dispatch.home().studies / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid4().hex[:6]}.log"
+    return settings.home().studies / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid4().hex[:6]}.log"

@@ -32,5 +32,3 @@ DEVICE void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-
-DEVICE void wait_for_earlier_kernels() { pdl_wait(); }

@@ -35,7 +35,7 @@ class Epilogue:
 
     def read(self) -> tuple[Recipe, tuple[Any, ...]]:
         """`recipe` and `values` together, for which the function runs once at most."""
-        recipe = _closed_recipe(self._function, self._names, self._constants) if self._closed else ()
+        recipe = closed_recipe(self._function, self._names, self._constants) if self._closed else ()
         if recipe:
             return recipe, self._values
         recipe, numbers = _run(self._function, self._names, self._constants)
@@ -98,16 +98,13 @@ def _run(function: FunctionType, names: tuple[str, ...], constants: Constants) -
     return recipe, tuple([float(numbers[place]) for place in changing]) if changing else ()
 
 
-def _closed_recipe(function: FunctionType, names: tuple[str, ...], constants: Constants) -> Recipe | tuple[()]:
+def closed_recipe(function: FunctionType, names: tuple[str, ...], constants: Constants) -> Recipe | tuple[()]:
     """Empty if the function must run after all. torch.compile need not follow this one, as it could not through `~`."""
     recipe, read = _run_once(function, function.__code__, names, constants)  # a reloader may swap the code
     for name, value in read:
         if function.__globals__.get(name) is not value:
             return ()
     return recipe
-
-
-_closed_recipe._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1024)

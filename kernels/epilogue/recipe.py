@@ -39,10 +39,6 @@ def recipe_for(
     return variant.answer
 
 
-# What `torch.compiler.assume_constant_result` does, without importing the compiler.
-recipe_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @lru_cache(maxsize=1024)
 def _seen(*key: Hashable) -> "list[_Variant]":
     """The first variant and the latest."""

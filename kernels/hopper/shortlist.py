@@ -49,9 +49,6 @@ class WorkloadClass(StrEnum):
         return next(filter(holds.get, holds), cls.PLAIN)
 
 
-Sort = WorkloadClass
-
-
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
     configs = _legal_for_long_k(WorkloadClass.of(problem), select(problem), gpu)
     return tuple([config for config in configs if has_enough_k_tiles(config, problem.k)])

@@ -15,7 +15,7 @@ from tilewright.results.files import MALFORMED, describe, read_json, reporting, 
 from tilewright.results.home import Home
 from tilewright.results.record import Record, read_gpu
 from tilewright.results.runs import Measurement, Run
-from tilewright.results.searches import Trace
+from tilewright.results.searches import SearchLog
 
 MAX_RUNS = 50  # the page holds the comparison of every pair, so it grows with their square
 MAX_TRACES = 300
@@ -41,7 +41,7 @@ class HostTiming:
 class Sources:
     runs: Sequence[Run] = ()  # the newest first; the page opens on it
     tuned: Sequence[Run] = ()  # stores' winners; a search times them in its own way, so they are compared with no run
-    traces: Sequence[Trace] = ()
+    traces: Sequence[SearchLog] = ()
     host_timings: Sequence[HostTiming] = ()
     records: Sequence[Record] = ()  # in use: the user's, then the shipped ones
     trace_records: Sequence[Record] = ()  # of the homes that the traces came from
@@ -105,8 +105,8 @@ def _records(home: Home) -> list[Record]:
     return records
 
 
-def _traces(homes: Sequence[Home]) -> list[Trace]:
-    return _newest_first([trace for home in homes for trace in Trace.read_all(home.traces)])[:MAX_TRACES]
+def _traces(homes: Sequence[Home]) -> list[SearchLog]:
+    return _newest_first([trace for home in homes for trace in SearchLog.read_all(home.traces)])[:MAX_TRACES]
 
 
 def _newest_first(documents: list[Any]) -> list[Any]:

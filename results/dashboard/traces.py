@@ -5,10 +5,10 @@ from statistics import fmean
 from tilewright.results.dashboard.knobs import importance
 from tilewright.results.dashboard.rows import View
 from tilewright.results.record import Record
-from tilewright.results.searches import Trace
+from tilewright.results.searches import SearchLog
 
 
-def search_view(trace: Trace, record: Record | None) -> View:
+def search_view(trace: SearchLog, record: Record | None) -> View:
     """`record` is the one that is in use for its key."""
     return {
         "label": trace.key.label,

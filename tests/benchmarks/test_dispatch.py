@@ -8,8 +8,8 @@ import torch
 import tilewright.operators as ops
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
-from tilewright.operators import dispatch
-from tilewright.operators.choice import Origin
+from tilewright.operators import dispatch, settings
+from tilewright.operators.dispatch import Origin
 from tilewright.results.record import Record
 
 ROUNDS = 100
@@ -17,7 +17,7 @@ ROUNDS = 100
 
 def store_winner(problem):
     config = dispatch.choose(problem, H100).config
-    dispatch.home().store.add(Record(dispatch.key_of(problem, H100), config, 10.0, torch_us=20.0))
+    settings.home().store.add(Record(settings.key_of(problem, H100), config, 10.0, torch_us=20.0))
 
 
 @pytest.mark.benchmark(group="choosing")

@@ -25,7 +25,7 @@ def elementwise(card, declarations, statements, given, made):
     source = f"""{prelude()}\n{declarations}
 struct Parameters {{ const {given}* x; {made}* y; }};
 extern "C" __global__ void elementwise(const __grid_constant__ Parameters parameters) {{
-  wait_for_earlier_kernels();
+  pdl_wait();
   const int row = {THREADS} * gridDim.x, own = {THREADS} * blockIdx.x + threadIdx.x;
   const auto x = parameters.x + own;
   const auto y = parameters.y + own;

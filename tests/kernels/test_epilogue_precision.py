@@ -48,9 +48,7 @@ def multiply(family, card, a, b, sliced=False, **arguments):
     return ops.gemm(a, b, config=config, **arguments).cpu()
 
 
-def test_int32_results_are_exact_and_saturate(family, card, device, request):
-    if family.name is FamilyName.HOPPER:
-        request.applymarker(pytest.mark.xfail(reason="Its `Result` is fp32", raises=AssertionError))
+def test_int32_results_are_exact_and_saturate(family, card, device):
     a, b, sums = operands(device)
     for arguments, expected in integer_cases(sums, device):
         assert torch.equal(multiply(family, card, a, b, **arguments), expected.int()), list(arguments)

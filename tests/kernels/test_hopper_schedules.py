@@ -13,7 +13,7 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.operands import Strides
 from tilewright.kernels.problem import Grouping, Precision, Problem
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results.record import Record
 from tilewright.tuner.workloads.fusions import with_fusion
 
@@ -111,8 +111,8 @@ def test_a_row_keeps_its_bits_whichever_winner_runs_it(card, device):
     knobs = {8: SMALL, 24: SMALL | {"cluster_k": 4}, 64: MEDIUM, 136: SCHEDULES["ping-pong"], 264: LARGE}
     winners = {m: HopperConfig(**each) for m, each in knobs.items()}
     for m, config in winners.items():
-        key = dispatch.key_of(Problem.of(m, 136, 512, out_dtype="fp32"), card.gpu)
-        dispatch.home().store.add(Record(key, config, 1.0, 2.0))
+        key = settings.key_of(Problem.of(m, 136, 512, out_dtype="fp32"), card.gpu)
+        settings.home().store.add(Record(key, config, 1.0, 2.0))
     with ops.options(batch_invariant=True):
         followed = [m for m in winners if ops.explain(a[-m:], b.T, out_dtype=torch.float32).config == winners[m]]
         outs = {m: ops.gemm(a[-m:], b.T, out_dtype=torch.float32) for m in (*winners, 1, 100)}

@@ -26,7 +26,7 @@ def shipped(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tuned(shipped):
-    return dispatch.home().store
+    return settings.home().store
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def test_an_sm_limit_has_its_own_records_and_never_runs_torch_which_would_ignore
     with ops.options(sm_limit=64):
         origin, config = chosen()
         assert (origin, config.family) == ("model", "hopper")
-        tuned.add(Record(dispatch.key_of(PROBLEM, H100), ranked[1], 10.0, 9.0))
+        tuned.add(Record(settings.key_of(PROBLEM, H100), ranked[1], 10.0, 9.0))
         assert chosen() == ("tuned", ranked[1])
 
 

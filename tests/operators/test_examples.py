@@ -57,8 +57,8 @@ def test_dispatch(run):
 
 
 def test_host_time(run):
-    printed = run("host_time.py", smaller={"400, 25": "2, 1", "256": "64"})
-    assert printed.count("ratio") == 3
+    printed = run("host_time.py", smaller={"300, 21": "2, 1", "256": "64"})
+    assert printed.count("ratio") == 11
 
 
 def test_llama(run):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tilewright.operators as ops
-from tilewright.operators import memo
+from tilewright.operators import launch_cache
 
 # Each child imports afresh. The first compiles bytecode, and a busy machine may slow any of them.
 IMPORTS = """
@@ -42,8 +42,8 @@ def test_the_import_is_quick_and_calls_import_nothing_heavy(tmp_path):
 def test_memory_stays_flat_while_shapes_keep_changing(level, card, monkeypatch, draw):
     """A million calls at L2. Nothing is launched, since only the host is under test."""
     monkeypatch.setattr(card, "launcher", lambda *_: lambda stream: None)
-    memo.forget()
-    monkeypatch.setattr(memo, "MOST_LAUNCHES", 32)
+    launch_cache.forget()
+    monkeypatch.setattr(launch_cache, "MOST_LAUNCHES", 32)
     shapes, repeats = level.pick((200, 2), (5000, 2), (25_000, 20))
     memory, weight = draw(24 * 8 * (2 * shapes + 8)), draw(48, 64)
 

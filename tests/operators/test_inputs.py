@@ -1,15 +1,17 @@
 """`gemm` takes whatever `torch.matmul` takes, and its siblings what theirs do."""
 
 import enum
+import weakref
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-from calling import ACTIVATIONS, assert_right, on_our_kernels
+from calling import ACTIVATIONS, assert_right, on_our_kernels, on_torch
 from torch.nn import functional
 
 import tilewright.operators as ops
+from tilewright.operators import devices
 
 pytestmark = pytest.mark.usefixtures("both_launches")
 
@@ -290,3 +292,22 @@ def test_an_out_that_overlaps_an_operand_is_refused_even_after_a_call_of_the_sam
     with pytest.raises(ops.ArgumentError, match="hold each element once"):
         ops.gemm(other, other.T, out=memory[0].expand(64, 64))
     assert torch.equal(memory, before)
+
+
+@pytest.mark.parametrize("compute", [ops.grouped_gemm, on_torch], ids=["kernel", "fallback"])
+def test_rows_past_the_last_group_are_zero(draw, device, monkeypatch, compute):
+    allocator = devices.allocator
+    monkeypatch.setattr(devices, "allocator", lambda *given: lambda: allocator(*given)().fill_(77))
+    a, b, bias = draw(64, 64), draw(3, 48, 64).mT, draw(3, 48)
+    out = compute(a, b, offsets=torch.tensor([16, 16, 48], dtype=torch.int32, device=device), bias=bias)
+    exact = [a[:16].double() @ b[0].double() + bias[0], a[16:48].double() @ b[2].double() + bias[2]]
+    assert_right(out, torch.cat([*exact, exact[0] * 0]))
+
+
+def test_a_prepared_launch_keeps_no_tensor_alive(draw):
+    given = [draw(24, 64), draw(48, 64), draw(24, 48)]
+    storages = [weakref.ref(each.untyped_storage()) for each in given]
+    ops.gemm(given[0], given[1].T, given[2], out=given[2])
+    ops.linear(given[0], given[1].requires_grad_())
+    given.clear()
+    assert [storage() for storage in storages] == [None] * 3

@@ -9,8 +9,8 @@ import torch
 from calling import assert_right, on_our_kernels
 
 import tilewright.operators as ops
-from tilewright.kernels.errors import CompileError
-from tilewright.operators import dispatch
+from tilewright.kernels.errors import RejectedError
+from tilewright.operators import settings
 from tilewright.results.record import Record
 
 
@@ -38,7 +38,7 @@ class TestOnKernels:
 
     def test_a_stored_win_of_torchs_is_followed(self, card, x, weight):
         ops.GlobalOptions().fallback, choice = True, ops.explain(x, weight.T)
-        dispatch.home().store.add(Record(dispatch.key_of(choice.problem, card.gpu), choice.config, 2.0, 1.0))
+        settings.home().store.add(Record(settings.key_of(choice.problem, card.gpu), choice.config, 2.0, 1.0))
         before = ops.stats()
         assert_right(ops.linear(x, weight), x.double() @ weight.double().T)
         after = ops.stats()
@@ -67,7 +67,7 @@ class TestOnKernels:
         def reject_the_first(kernel, cubins):
             if not rejected or kernel in rejected:
                 rejected.append(kernel)
-                raise CompileError("It spills.")
+                raise RejectedError("It spills.")
             load(kernel, cubins)
 
         monkeypatch.setattr(card, "load", reject_the_first)

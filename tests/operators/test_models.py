@@ -1,12 +1,10 @@
-"""`patch`, on real models with random weights."""
+"""`enable` and `patch`, on real models with random weights."""
 
 import copy
-import pickle
 
 import pytest
 import torch
-from calling import assert_right, on_our_kernels
-from torch import nn
+from calling import on_our_kernels
 
 import tilewright.operators as ops
 
@@ -42,61 +40,38 @@ def test_every_layer_runs_on_our_kernels_and_is_as_accurate_as_before(device, bu
     assert len(ops.patch(model).layers) == layers
     with on_our_kernels(calls=3 * layers):
         patched = logits_and_gradients(model, tokens)
-    for name, wanted in exact.items():
-        error, torchs_error = ((found[name] - wanted).norm() for found in (patched, unpatched))
-        assert error <= 1.5 * torchs_error + 2**-9 * wanted.norm(), name
+    assert_as_accurate(patched, unpatched, exact)
     with torch.inference_mode(), on_our_kernels(calls=layers):
         assert torch.equal(model(tokens).logits, patched["logits"])
 
 
-@pytest.fixture
-def model(device):
-    return nn.Sequential(nn.Linear(64, 48), nn.ReLU()).to(device, torch.bfloat16)
+def assert_as_accurate(found, torchs, exact):
+    for name, wanted in exact.items():
+        error, torchs_error = ((each[name] - wanted).norm() for each in (found, torchs))
+        assert error <= 1.5 * torchs_error + 2**-9 * wanted.norm(), name
 
 
 @pytest.mark.usefixtures("kernels_only")
-class TestOnKernels:
-    def test_a_patch_is_undone_and_a_second_one_changes_nothing(self, model, x):
-        names = list(model.state_dict())
-        with ops.patch(model):
-            with ops.patch(model) as second:
-                assert not second.layers
-            assert (list(model.state_dict()), type(model[0])) == (names, nn.Linear)
-            with on_our_kernels(calls=1):
-                model(x)
-        with on_our_kernels(calls=0):
-            model(x)
-
-    def test_hooks_run_and_a_new_weight_is_used(self, model, draw, x, weight):
-        ops.patch(model)
-        model[0].register_forward_hook(lambda layer, inputs, out: -out)
-        model[0].weight, model[0].bias = nn.Parameter(weight), None
-        assert_right(model(x), (-x.double() @ weight.double().T).relu())
-
-    def test_a_copy_uses_its_own_weights_and_a_pickle_loads_unpatched(self, model, x):
-        ops.patch(model)
-        copied, loaded = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
-        for parameter in copied.parameters():
-            nn.init.zeros_(parameter)
-        with on_our_kernels(calls=2):
-            assert not copied(x).any()
-            torch.testing.assert_close(loaded(x), model(x))
+def test_a_model_trains_and_generates_under_enable(device):
+    model, layers = llama()
+    model, tokens = model.to(device, torch.bfloat16).eval(), torch.randint(64, (2, 12), device=device)
+    exact = logits_and_gradients(copy.deepcopy(model).double(), tokens)
+    torchs, before = logits_and_gradients(model, tokens), ops.stats().families
+    with ops.enable():
+        found = logits_and_gradients(model, tokens)
+        generated = model.generate(tokens, max_new_tokens=2, min_new_tokens=2, do_sample=False)
+    after = ops.stats().families
+    assert after["torch"] == before["torch"] and sum(after.values()) - sum(before.values()) >= 5 * layers
+    assert_as_accurate(found, torchs, exact)
+    last = exact["logits"][:, -1]
+    torch.testing.assert_close(last.gather(1, generated[:, 12:13])[:, 0], last.max(-1).values, atol=0.01, rtol=0)
 
 
-def test_a_layer_with_a_forward_of_its_own_is_left_alone():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    assert list(ops.patch(nn.ModuleDict({"own": Doubled(2, 2), "plain": nn.Linear(2, 2)})).layers) == ["plain"]
-    with pytest.raises(ops.ArgumentTypeError, match="Module to patch, but got Tensor"):
-        ops.patch(torch.ones(2))
-
-
-def test_a_patched_llama_compiles_whole():
-    model, tokens = llama()[0].eval(), torch.randint(64, (2, 12))
-    expected, before = model(tokens, use_cache=False).logits, ops.stats().calls["fallback"]
-    layers = ops.patch(model).layers
+@pytest.mark.usefixtures("kernels_only")
+def test_a_patched_llama_compiles_whole(device):
+    model, layers = llama()
+    model, tokens = model.to(device, torch.bfloat16).eval(), torch.randint(64, (2, 12), device=device)
+    ops.patch(model)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(tokens, use_cache=False).logits, expected)
-    assert ops.stats().calls["fallback"] == before + len(layers)
+    with torch.no_grad(), on_our_kernels(calls=2 * layers):
+        assert torch.equal(compiled(tokens, use_cache=False).logits, model(tokens, use_cache=False).logits)

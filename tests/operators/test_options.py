@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import tilewright.operators as ops
-from tilewright.operators import launching, settings
+from tilewright.operators import prepare, settings
 
 
 def test_a_block_changes_this_thread_alone_and_nests():
@@ -51,7 +51,7 @@ def test_the_environment_gives_the_defaults(monkeypatch):
     for name, text in {"HOME": "~/kernels", "FALLBACK": "0", "FROZEN": " True ", "SM_LIMIT": "120", "PDL": ""}.items():
         monkeypatch.setenv(f"TILEWRIGHT_{name}", text)
     settings.in_force.clear()
-    changed = {"home": Path.home() / "kernels", "fallback": False, "frozen": True, "sm_limit": 120}
+    changed = {"home": Path.home() / "kernels", "fallback": False, "frozen": True, "sm_limit": 120, "precompile": False}
     assert ops.GlobalOptions().save() == {"fast_launch": True, "pdl": True, "batch_invariant": False, **changed}
 
 
@@ -72,8 +72,8 @@ def test_only_a_fast_launch_is_prepared_once(grids, x, weight):
 
 @pytest.mark.usefixtures("kernels_only")
 def test_a_changed_option_reaches_a_launch_that_was_already_prepared(monkeypatch, x, weight):
-    seen, bind = [], launching.bind
-    monkeypatch.setattr(launching, "bind", lambda *given, **options: seen.append(options) or bind(*given, **options))
+    seen, bind = [], prepare.bind
+    monkeypatch.setattr(prepare, "bind", lambda *given, **options: seen.append(options) or bind(*given, **options))
     ops.linear(x, weight)
     ops.GlobalOptions().pdl = False
     ops.linear(x, weight)

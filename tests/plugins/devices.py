@@ -24,6 +24,7 @@ def emulator(_emulated_card, seed, monkeypatch):
 
     _emulated_card.reset(seed)
     monkeypatch.setattr(devices, "gpu_index", lambda device: 0 if device.type == "cpu" else None)
+    monkeypatch.setattr(devices, "DISPATCH_KEY", "CPU")
     monkeypatch.setattr(devices, "describe", lambda index: _emulated_card.gpu)
     monkeypatch.setattr(devices, "open_device", lambda index: _emulated_card)
     monkeypatch.setattr(devices, "current_stream", lambda index: 0)

@@ -30,6 +30,7 @@ def home(tmp_path_factory):
     folder = Path(mkdtemp(prefix="home", dir=tmp_path_factory.getbasetemp()))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_HOME", str(folder))
+        patch.setenv("TILEWRIGHT_PRECOMPILE", "0")  # it would keep every core busy
         yield folder
 
 
@@ -41,6 +42,6 @@ def _own_options(home):
         return
     options = sys.modules["tilewright.operators"].GlobalOptions()
     saved = options.save()
-    options.home = home
+    options.home, options.precompile = home, False
     yield
     options.restore(saved)

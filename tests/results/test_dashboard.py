@@ -12,11 +12,11 @@ from tilewright.kernels.problem import Problem
 from tilewright.results import Home, Key
 from tilewright.results.files import StoreWarning
 from tilewright.results.runs import Measurement, Run
-from tilewright.results.searches import Trace, Trial
+from tilewright.results.searches import SearchLog, Trial
 
 PROBLEM = Problem.of(16, 4096, 1024)
 ROW = Measurement(PROBLEM, "decode", time_us=10.0, torch_us=12.0, config=PortableConfig())
-TRACE = Trace(Key(H100.name, PROBLEM), (Trial(PortableConfig(), 10.0),))
+TRACE = SearchLog(Key(H100.name, PROBLEM), (Trial(PortableConfig(), 10.0),))
 
 
 def run(label, day=1, rows=(ROW,)):

@@ -18,7 +18,7 @@ from tilewright.results.dashboard.page import render
 from tilewright.results.dashboard.sources import HostTiming, Sources
 from tilewright.results.dashboard.tuned import as_runs
 from tilewright.results.runs import Measurement, Run
-from tilewright.results.searches import Trace, Trial
+from tilewright.results.searches import SearchLog, Trial
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Needs `chromium` on PATH.")
@@ -50,8 +50,8 @@ EARLIER = [run("nightly", day, (*ROWS[:2], replace(ROWS[2], time_us=10.0 * day))
 BARE = run("bare", 1, [Measurement(Problem.of(8, 8, 8), time_us=2.0, error=math.nan)], replace(H100, name=LABEL))
 TRIALS = [Trial(PortableConfig(tile_m=m, stages=s), 640 / m + s / 100) for m, s in product((16, 32, 64), (6, 4, 3))]
 TRACES = [
-    Trace(Key(H100.name, ROWS[0].problem), (Trial(PortableConfig(), failure=LABEL), *TRIALS), 12.0, LABEL, 500),
-    Trace(Key(H100.name, ROWS[1].problem), (TRIALS[0],), replayed=True),
+    SearchLog(Key(H100.name, ROWS[0].problem), (Trial(PortableConfig(), failure=LABEL), *TRIALS), 12.0, LABEL, 500),
+    SearchLog(Key(H100.name, ROWS[1].problem), (TRIALS[0],), replayed=True),
 ]
 RECORDS = [Record(TRACES[0].key, TRIALS[-2].config, 10.5, 24.0)]
 SOURCES = Sources(

@@ -17,12 +17,12 @@ from tilewright.results import Key, Record, Store
 from tilewright.results.files import NewerFormatError, StoreWarning
 from tilewright.results.inventory import RecordStatus, to_dataframe
 from tilewright.results.runs import Measurement, Run
-from tilewright.results.searches import Sweep, Trace, Trial
+from tilewright.results.searches import SearchLog, Sweep, Trial
 
 CARD = replace(H100, name="Made-up card")
 PLAIN = Key(CARD.name, Problem.of(16, 4096, 1024))
 PORTABLE, HOPPER = PortableConfig(64, 64, 32, 2, 2, 3), HopperConfig(16, 128, 128, 4, swap=True, cluster_k=2)
-DOCUMENTS = pytest.mark.parametrize("kind", [Run, Trace, Sweep])
+DOCUMENTS = pytest.mark.parametrize("kind", [Run, SearchLog, Sweep])
 
 
 def test_a_store_of_format_1_reads_and_serves(format1):
@@ -76,7 +76,7 @@ def test_a_run_of_format_1_reads(format1):
 
 
 def test_searches_of_format_1_read(format1):
-    trace, sweep = Trace.read(format1 / "trace.json"), Sweep.read(format1 / "sweep.json")
+    trace, sweep = SearchLog.read(format1 / "trace.json"), Sweep.read(format1 / "sweep.json")
     trapped = Trial(HOPPER, failure="it trapped")
     assert (trace.key, trace.trials) == (PLAIN, (trapped, Trial(PORTABLE, 10.25, predicted_us=9.0)))
     assert trace.best_so_far_us() == [None, 10.25]

@@ -10,11 +10,11 @@ from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.runtime.identity import compiler_in
 from tilewright.operators import dispatch, settings
+from tilewright.results.dashboard.accuracy import ERROR_ALLOWANCE
 from tilewright.results.home import SHIPPED
 from tilewright.results.inventory import RecordStatus, examine
 from tilewright.results.runs import Run, Summary, mean_ratio
 from tilewright.results.searches import Sweep
-from tilewright.tuner.bench.report import ERROR_ALLOWANCE
 from tilewright.tuner.search.comparison import compare_samplers
 from tilewright.tuner.search.samplers import DEFAULT_SAMPLER
 from tilewright.tuner.workloads import read_workloads
@@ -37,7 +37,7 @@ def test_the_table_has_one_winner_for_each_key_and_nearly_all_serve():
 
 def test_the_table_holds_every_suite_but_the_untuned_one():
     def held(*suites):
-        return {dispatch.key_of(it, H100) in keys for it in read_workloads(*suites).problems}
+        return {settings.key_of(it, H100) in keys for it in read_workloads(*suites).problems}
 
     keys = table().keys()
     assert held(*TUNED_SUITES, "layers") == {True}
@@ -57,7 +57,7 @@ def test_a_sweep_has_the_name_that_replay_looks_for():
 def test_a_run_is_of_the_table_s_configs_and_as_accurate_as_torch(suite):
     records = table()
     for row in Run.read(SHIPPED.runs / f"{suite}.json").measurements:
-        assert row.config == records[dispatch.key_of(row.problem, H100)].config
+        assert row.config == records[settings.key_of(row.problem, H100)].config
         assert row.error <= ERROR_ALLOWANCE * row.torch_error
 
 

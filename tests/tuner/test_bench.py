@@ -11,7 +11,7 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.runtime import identity
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.nvrtc import Cubin
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results import Record
 from tilewright.results.runs import Run
 from tilewright.tuner.bench.rows import PLAIN, BenchRow
@@ -30,12 +30,12 @@ def workload(tmp_path, *rows):
 
 
 def saved_run():
-    (run,) = Run.read_all(dispatch.home().runs)
+    (run,) = Run.read_all(settings.home().runs)
     return run
 
 
 def test_a_row_holds_every_peer_of_one_race(timer, command):
-    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+    settings.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
     (printed,) = json.loads(command("bench", "32x64x64", "--format", "json").out)
     (row,) = saved_run().measurements
     assert (row.config, row.origin) == (GOOD, "tuned")
@@ -47,13 +47,13 @@ def test_a_row_holds_every_peer_of_one_race(timer, command):
 
 def test_a_run_tells_whether_a_row_s_kernel_has_changed(timer, command, change_kernels):
     command("bench", "32x64x64", "16x64x64")
-    assert identity.verify(saved_run().measured(), dispatch.cubins()) == ["same"] * 2
+    assert identity.verify(saved_run().measured(), settings.cubins()) == ["same"] * 2
     change_kernels()
-    assert identity.verify(saved_run().measured(), dispatch.cubins()) == ["changed"] * 2
+    assert identity.verify(saved_run().measured(), settings.cubins()) == ["changed"] * 2
 
 
 def test_losses_wrong_results_and_unsupported_shapes_are_listed(timer, command, tmp_path):
-    dispatch.home().store.add(Record(KEY, THAT["is 5% off"], 1.0, 2.0))
+    settings.home().store.add(Record(KEY, THAT["is 5% off"], 1.0, 2.0))
     rows = "a,32,64,64,bf16,", f"a,{QUICK_TORCH_M},128,64,bf16,", "b,8,8,8,int32,", "b,4096,4096,4096,bf16,"
     printed = command("bench", workload(tmp_path, *rows))
     assert "Unsupported: 32x64x64 bf16. Wrong result" in printed.err
@@ -65,7 +65,7 @@ def test_losses_wrong_results_and_unsupported_shapes_are_listed(timer, command, 
 
 
 def test_torch_counts_only_with_fallback(timer, command, tmp_path):
-    dispatch.home().store.add(Record(KEY, GOOD, 2.0, 1.0))
+    settings.home().store.add(Record(KEY, GOOD, 2.0, 1.0))
     for flags, config, expected_us in [([], GOOD, time_us(GOOD)), (["--fallback"], None, TORCH_US)]:
         command("bench", "32x64x64", "--output", tmp_path / "run.json", *flags)
         (row,) = Run.read(tmp_path / "run.json").measurements
@@ -73,7 +73,7 @@ def test_torch_counts_only_with_fallback(timer, command, tmp_path):
 
 
 def test_a_kernel_that_is_rejected_is_passed_over(timer, monkeypatch):
-    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+    settings.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
 
     def get(self, kernel):
         if "wgmma" not in kernel.source:
@@ -89,7 +89,7 @@ def test_a_kernel_that_is_rejected_is_passed_over(timer, monkeypatch):
 def test_fused_work_races_our_plain_product(timer, tmp_path, epilogue, n):
     (entry,) = read_workloads(workload(tmp_path, f"f,32,{n},64,bf16,{epilogue}"))
     assert plain_problem(entry.problem) == PROBLEM
-    dispatch.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
+    settings.home().store.add(Record(KEY, GOOD, 1.0, 2.0))
     (bench_row,) = bench_each(timer, [entry])
     assert bench_row.own.others_us == pytest.approx({PLAIN: time_us(GOOD)})
     assert bench_row.own.time_us == pytest.approx(time_us(bench_row.own.config) + EPILOGUE_US)

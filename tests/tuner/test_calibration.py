@@ -38,7 +38,7 @@ def evidence(held_out):
 def held_out_error(constants):
     """The median over problems of the contending configs' mean error, in log time."""
     return np.median(
-        [it.weights @ abs(np.log(cost.Estimate(it.work, constants).total_us / it.times_us)) for it in evidence(True)]
+        [it.weights @ abs(np.log(cost.Estimate(it.traffic, constants).total_us / it.times_us)) for it in evidence(True)]
     )
 
 
@@ -59,12 +59,12 @@ def test_a_fit_to_measured_times_mends_wrong_constants_on_problems_that_it_never
 
 def test_a_correction_learns_what_the_estimate_lacks_and_carries_it_to_another_problem():
     def slow_when_swapped(problem):
-        work = fitting.work_of(Sweep(Key(H100.name, problem), H100, ""), FAMILY.configs(problem, H100)[::20])
-        return fitting.Evidence(work, cost.Estimate(work, cost.fitted()).total_us * (1 + 0.15 * work.c.swap))
+        traffic = fitting.traffic_of(Sweep(Key(H100.name, problem), H100, ""), FAMILY.configs(problem, H100)[::20])
+        return fitting.Evidence(traffic, cost.Estimate(traffic, cost.fitted()).total_us * (1 + 0.15 * traffic.c.swap))
 
     network = fitting.fit_correction(list(map(slow_when_swapped, PROBLEMS)), cost.fitted())
     unseen = slow_when_swapped(Problem.of(900, 5120, 1536))
-    estimate = cost.Estimate(unseen.work, cost.fitted())
+    estimate = cost.Estimate(unseen.traffic, cost.fitted())
     assert estimate.total_us * network.factors(estimate) == pytest.approx(unseen.times_us, rel=0.02)
 
 

@@ -12,7 +12,7 @@ from tilewright.kernels.errors import SetupError
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.runtime import driver, nvrtc
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results import Record
 
 RECORD = Record(KEY, GOOD, 1.0, 2.0)
@@ -36,7 +36,7 @@ def checks(printed):
 
 
 def test_explain_names_the_origin_and_keeps_a_replay_apart(command):
-    dispatch.home().store.add(RECORD, replace(RECORD, key=KEY.with_m(4000), replayed=True))
+    settings.home().store.add(RECORD, replace(RECORD, key=KEY.with_m(4000), replayed=True))
     printed = command("explain", "32x64x64", "4000x64x64", "--format", "json")
     rows = json.loads(printed.out)
     assert [row["origin"] for row in rows] == ["tuned", "model"]
@@ -45,7 +45,7 @@ def test_explain_names_the_origin_and_keeps_a_replay_apart(command):
 
 
 def test_explain_prints_our_source_even_where_torch_won(command):
-    dispatch.home().store.add(replace(RECORD, time_us=3.0))
+    settings.home().store.add(replace(RECORD, time_us=3.0))
     printed = command("explain", "32x64x64", "--source")
     assert printed.out == family(GOOD.family).kernels(GOOD, PROBLEM, H100)[0].source + "\n"
     assert "torch runs instead" in printed.err

@@ -14,7 +14,7 @@ from tilewright.kernels.config import FamilyName
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Grouping, Precision, Problem
-from tilewright.operators import baseline, dispatch
+from tilewright.operators import fallback, settings
 from tilewright.results import Key
 from tilewright.tuner.measure import context as context_module
 from tilewright.tuner.measure.candidates import Peer
@@ -50,7 +50,7 @@ def open_context(monkeypatch):
 
 
 def harness_on(card, problem):
-    return Harness(card, Key(H100.name, problem), dispatch.cubins(), pdl=True)
+    return Harness(card, Key(H100.name, problem), settings.cubins(), pdl=True)
 
 
 @pytest.mark.parametrize("problem", one_of_each_kind(), ids=str)
@@ -62,7 +62,7 @@ def test_the_reference_takes_a_right_result_and_no_other(problem):
         reference.check(outputs)
     fake_card.multiply(problem, sets.private_values)
     reference.check(outputs)
-    assert reference.relative_error(baseline.bound(problem, sets.slots(0))()) < 0.04
+    assert reference.relative_error(fallback.bound(problem, sets.slots(0))()) < 0.04
     sets.slots(0)["a"][:, :, -16:] = 0  # a kernel that drops its last step of K
     fake_card.multiply(problem, sets.private_values)
     with pytest.raises(WrongResultError):
@@ -120,7 +120,7 @@ def test_torch_compile_is_given_one_graph_that_serves_every_operand_set(problem,
     sets = OperandSets(problem, 2, CPU)
     bound = inductor.binder(problem, sets.slots(0))
     for slots in map(sets.slots, range(2)):
-        torch.testing.assert_close(bound(slots)(), baseline.bound(problem, slots)())
+        torch.testing.assert_close(bound(slots)(), fallback.bound(problem, slots)())
 
 
 def test_the_card_calls_torch_as_its_signatures_ask(monkeypatch):

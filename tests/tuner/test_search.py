@@ -11,7 +11,7 @@ from fake_card import KEY, TORCH_US, time_us
 from tilewright import tuner
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results import Key
 from tilewright.results.searches import Sweep, Trial
 from tilewright.tuner.search.comparison import compare_samplers
@@ -113,7 +113,7 @@ def test_a_sweep_resumes_unless_the_kernels_changed(timer, tmp_path, monkeypatch
 
 def test_the_commands_record_a_sweep_and_compare_the_samplers_on_it(timer, command, monkeypatch, tmp_path):
     monkeypatch.setattr("tilewright.tuner.commands.sweep.sweep_request", lambda key, group, family: SHORT)
-    monkeypatch.setattr("tilewright.tuner.session.SHIPPED", dispatch.home().at(tmp_path))
+    monkeypatch.setattr("tilewright.tuner.session.SHIPPED", settings.home().at(tmp_path))
     assert "found none" in command("sweep", "compare", status=2).err
     (row,) = json.loads(command("sweep", "record", "32x64x64", "--format", "json").out)
     assert (row["configs"], row["failed"]) == (10, 0)
@@ -123,7 +123,7 @@ def test_the_commands_record_a_sweep_and_compare_the_samplers_on_it(timer, comma
 
 def test_a_replay_says_so_compiles_its_winner_and_is_not_dispatched(command):
     sweep = made_up_sweep()
-    sweep.save(dispatch.home().sweeps)
+    sweep.save(settings.home().sweeps)
     printed = command("tune", SHAPE, "--replay", "--format", "json")
     (row,) = json.loads(printed.out)
     assert "Replaying times recorded on NVIDIA H100" in printed.err
@@ -134,13 +134,13 @@ def test_a_replay_says_so_compiles_its_winner_and_is_not_dispatched(command):
 
 
 def test_a_replayed_record_does_not_stand_in_for_a_measurement(timer):
-    list(sweep_each(timer, [SHORT], dispatch.home().sweeps))
+    list(sweep_each(timer, [SHORT], settings.home().sweeps))
     assert list(tuner.tune(KEY.problem, replay=True).replayed) == [True]
     assert list(tuner.tune(KEY.problem, trials=1).status) == ["tuned"]
 
 
 def test_a_shape_with_no_sweep_is_told_which_have_one(command):
-    made_up_sweep().save(dispatch.home().sweeps)
+    made_up_sweep().save(settings.home().sweeps)
     error = command("tune", "24x40x56", "--replay", status=2).err.splitlines()[-1]
     assert "no finished sweep" in error
     assert SHAPE in error

@@ -15,8 +15,8 @@ from waiting import wait_for_exit
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.operands import typical_placement
-from tilewright.operators import dispatch
-from tilewright.results.searches import Trace
+from tilewright.operators import settings
+from tilewright.results.searches import SearchLog
 from tilewright.tuner.measure.baselines import Baselines
 from tilewright.tuner.measure.candidates import Peer
 from tilewright.tuner.measure.subprocess.client import SubprocessTimer
@@ -27,11 +27,11 @@ from tilewright.tuner.tuning.winners import tune_each
 def tune_among_a_trap_and_a_hang(timer):
     configs = [THAT["traps"], GOOD, THAT["spins"], OTHER_GOOD]
     request = Request(
-        dispatch.key_of(PROBLEM, timer.gpu), family=FamilyName.PORTABLE, baselines=Baselines(no_pdl=False)
+        settings.key_of(PROBLEM, timer.gpu), family=FamilyName.PORTABLE, baselines=Baselines(no_pdl=False)
     )
     (tuned,) = tune_each(timer, [replace(request, hints=configs, keep=set(configs).__contains__)])
     assert tuned.record, tuned.reason
-    (trace,) = Trace.read_all(dispatch.home().traces)
+    (trace,) = SearchLog.read_all(settings.home().traces)
     failures = {SCRIPT.get(trial.config): trial.failure for trial in trace.trials if trial.failure}
     assert len(trace.trials) == 4
     assert {act: why[:7] for act, why in failures.items()} == {"traps": "It trap", "spins": "It hung"}
@@ -61,7 +61,7 @@ def test_the_gpu_tests_kernels_compile_and_bind(act):
             return launched.append
 
     launched = []
-    saboteur.sabotaged_bind(THAT[act], PROBLEM, typical_placement(PROBLEM), Device(), dispatch.cubins())(7, 0, 0, 0)
+    saboteur.sabotaged_bind(THAT[act], PROBLEM, typical_placement(PROBLEM), Device(), settings.cubins())(7, 0, 0, 0)
     assert launched == [7]
 
 

@@ -13,9 +13,9 @@ from tilewright.kernels.config import FamilyName
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import identity
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results import Record
-from tilewright.results.searches import Trace, Trial
+from tilewright.results.searches import SearchLog, Trial
 from tilewright.tuner.flags import parse_budget_s
 from tilewright.tuner.fleet import open_storage
 from tilewright.tuner.search.space import Space
@@ -31,7 +31,7 @@ def among(*configs, **budget):
 
 
 def only_trace():
-    (trace,) = Trace.read_all(dispatch.home().traces)
+    (trace,) = SearchLog.read_all(settings.home().traces)
     return trace
 
 
@@ -48,9 +48,9 @@ def test_the_fastest_of_those_tried_is_stored_and_dispatched(timer):
 
 def test_the_study_holds_each_trial_by_its_knobs(timer):
     tuner.tune("32x64x64", trials=5)
-    (journal,) = dispatch.home().studies.glob("*.log")
+    (journal,) = settings.home().studies.glob("*.log")
     study = optuna.load_study(study_name=None, storage=open_storage(journal))
-    record = dispatch.home().store.find(KEY, H100)
+    record = settings.home().store.find(KEY, H100)
     assert len(study.trials) == 5
     assert "tile_n" in study.best_params
     assert study.best_params.items() <= record.config.knobs().items()
@@ -78,7 +78,7 @@ def test_a_run_that_is_stopped_after_two_of_five_tunes_three_more(timer, monkeyp
     with pytest.raises(KeyboardInterrupt):
         tuner.tune(FIVE, trials=2)
     assert list(tuner.tune(FIVE, trials=2).status) == ["kept"] * 2 + ["tuned"] * 3
-    assert len(dispatch.home().store.records()) == 5
+    assert len(settings.home().store.records()) == 5
 
 
 def test_the_costliest_comes_first_and_the_budget_ends_the_run(timer, capsys):
@@ -95,16 +95,16 @@ def test_the_costliest_comes_first_and_the_budget_ends_the_run(timer, capsys):
 
 def stored_winner(config=GOOD, slowdown=1.0, torch_slowdown=1.0, **changes):
     """A record of today's kernel, which the card now runs `slowdown` times as long."""
-    fingerprint = identity.fingerprint(config, PROBLEM, H100, dispatch.cubins())
+    fingerprint = identity.fingerprint(config, PROBLEM, H100, settings.cubins())
     record = Record(KEY, config, time_us(config) / slowdown, TORCH_US / torch_slowdown, fingerprint=fingerprint)
-    dispatch.home().store.add(replace(record, **changes))
+    settings.home().store.add(replace(record, **changes))
 
 
 def test_a_winner_whose_kernel_is_the_same_is_kept_and_retuning_replaces_a_faster_one(timer):
     stored_winner(slowdown=100, torch_slowdown=100)
     assert list(tuner.tune(PROBLEM, trials=2).status) == ["kept"]
     assert list(tuner.tune(PROBLEM, trials=2, retune=True).status) == ["tuned"]
-    assert [record.torch_us for record in dispatch.home().store.records()] == [pytest.approx(TORCH_US)]
+    assert [record.torch_us for record in settings.home().store.records()] == [pytest.approx(TORCH_US)]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,9 @@ def test_a_changed_winner_is_raced_again_and_searched_only_if_it_lost(timer, cha
     stored_winner(**winner)
     change_kernels()
     assert list(tuner.tune(PROBLEM, trials=2).status) == [status]
-    (record,) = dispatch.home().store.records()
+    (record,) = settings.home().store.records()
     assert record.time_us == pytest.approx(time_us(record.config))
-    assert (record.config == GOOD, Trace.read_all(dispatch.home().traces) == []) == (status == "confirmed",) * 2
+    assert (record.config == GOOD, SearchLog.read_all(settings.home().traces) == []) == (status == "confirmed",) * 2
     assert list(tuner.tune(PROBLEM, trials=2).status) == ["kept"]
 
 
@@ -144,7 +144,7 @@ def test_the_next_problem_compiles_during_this_one_s_race(timer, monkeypatch):
 
 def test_a_neighbours_winner_is_tried_first(timer):
     far_down = Space.of(KEY, H100).configs[-1]
-    dispatch.home().store.add(Record(KEY.with_m(40), far_down, 1.0, 2.0))
+    settings.home().store.add(Record(KEY.with_m(40), far_down, 1.0, 2.0))
     tuner.tune(PROBLEM, trials=1)
     assert [trial.config for trial in only_trace().trials] == [far_down]
 

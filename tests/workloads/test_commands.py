@@ -122,7 +122,7 @@ def test_every_m_covers_each_smaller_length_once(warmup, spilling):
     ops.GlobalOptions().fallback = False
     assert warmup("40x4096x4096", "72x4096x4096", "--every-m")["problems"] == 72
     for m in range(1, 73):
-        assert all(each in dispatch.cubins() for each in kernels_of(dispatch.choose(Problem.of(m, 4096, 4096), H100)))
+        assert all(each in settings.cubins() for each in kernels_of(dispatch.choose(Problem.of(m, 4096, 4096), H100)))
 
 
 def test_the_stand_in_for_a_rejected_kernel_is_compiled_too(warmup, spilling):
@@ -130,7 +130,7 @@ def test_the_stand_in_for_a_rejected_kernel_is_compiled_too(warmup, spilling):
     needs = [kernels_of(choice) for choice in dispatch.choices(SMALL, H100, settings.current())]
     spilling.add(needs[0][0])
     warmup("24x48x64")
-    assert all(each in dispatch.cubins() for each in next(need for need in needs if not spilling & {*need}))
+    assert all(each in settings.cubins() for each in next(need for need in needs if not spilling & {*need}))
 
 
 def test_with_every_kernel_rejected_and_no_fallback_it_says_why(run, spilling):
@@ -142,7 +142,7 @@ def test_with_every_kernel_rejected_and_no_fallback_it_says_why(run, spilling):
 def test_nothing_is_compiled_where_torch_won(warmup, spilling):
     with ops.options(fallback=False):
         config = dispatch.choose(SMALL, H100).config
-    dispatch.home().store.add(Record(dispatch.key_of(SMALL, H100), config, 9.0, torch_us=3.0))
+    settings.home().store.add(Record(settings.key_of(SMALL, H100), config, 9.0, torch_us=3.0))
     row = warmup("24x48x64")
     assert (row["on_torch"], row["kernels"]) == (1, 0)
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.results.dashboard.accuracy import ERROR_ALLOWANCE
 from tilewright.results.runs import Measurement, Summary, mean_ratio
 from tilewright.tuner.bench.rows import BenchRow
 
 Row = dict[str, Any]
-
-ERROR_ALLOWANCE = 1.1  # times torch's error
 
 
 def line(it: Measurement) -> str:

@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.gpu import Gpu
-from tilewright.operators.choice import Origin
+from tilewright.operators.dispatch import Origin
 from tilewright.results.record import Key
 from tilewright.results.runs import Measurement
 from tilewright.tuner.measure.baselines import choices

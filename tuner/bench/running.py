@@ -8,7 +8,7 @@ from tilewright.kernels.errors import CompileError, UnsupportedError
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.runtime import identity
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results.record import Key
 from tilewright.results.runs import Measurement, Run
 from tilewright.tuner.bench.rows import BenchRow
@@ -38,7 +38,7 @@ def bench_each(
 
         return measure
 
-    requests = (Request(dispatch.key_of(it.problem, gpu), baselines=baselines, final=method) for it in entries)
+    requests = (Request(settings.key_of(it.problem, gpu), baselines=baselines, final=method) for it in entries)
     for entry, outcome in zip(entries, run_each(requests, prepare), strict=True):
         config, reason = chosen.get(outcome.key, (None, ""))
         yield BenchRow.of(entry, outcome.key, gpu, config, outcome.results, reason or outcome.reason)
@@ -48,7 +48,7 @@ def with_row(run: Run, row: Measurement) -> Run:
     """The run with one more row, and the fingerprint of the kernel that it timed."""
     fingerprints = dict(run.fingerprints)
     if row.config and row.time_us:
-        fingerprints[run.row_name(row)] = identity.fingerprint(row.config, row.problem, run.gpu, dispatch.cubins())
+        fingerprints[run.row_name(row)] = identity.fingerprint(row.config, row.problem, run.gpu, settings.cubins())
     return replace(run, measurements=(*run.measurements, row), fingerprints=fingerprints)
 
 
@@ -59,7 +59,7 @@ def _dispatched(key: Key, gpu: Gpu) -> tuple[Config | None, str]:
         for config in filter(None, (choice.config for choice in choices(key, gpu, fallback=False))):
             try:
                 for kernel in family(config.family).kernels(config, key.problem, gpu):
-                    dispatch.cubins().get(kernel)
+                    settings.cubins().get(kernel)
                 return config, ""
             except CompileError as error:
                 reason = reason or one_line(error)

@@ -35,10 +35,6 @@ class Evidence:
         return cls(traffic_of(sweep, list(times_us)), np.array(list(times_us.values())))
 
     @property
-    def work(self) -> Traffic:
-        return self.traffic
-
-    @property
     def weights(self) -> np.ndarray:
         """They add up to 1, so that each problem counts alike."""
         weights = np.exp(-np.log(self.times_us / self.times_us.min()) / CONTENDING)
@@ -47,9 +43,6 @@ class Evidence:
 
 def traffic_of(sweep: Sweep, configs: Sequence[Config]) -> Traffic:
     return Traffic.of(cast(Sequence[HopperConfig], configs), sweep.key.problem, sweep.gpu)
-
-
-work_of = traffic_of
 
 
 def fit_constants(evidence: Sequence[Evidence], start: CostConstants) -> CostConstants:

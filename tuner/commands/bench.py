@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tilewright.kernels.errors import ArgumentError
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results import comparison
 from tilewright.results.runs import Run
 from tilewright.tuner.bench import report
@@ -46,7 +46,7 @@ def bench(
     bench_rows: list[BenchRow] = []
     with SubprocessTimer() as timer:
         run, progress = Run(label, timer.gpu, (), str(method), timer.versions), Progress(len(workload))
-        path = output or dispatch.home().runs / run.file_name
+        path = output or settings.home().runs / run.file_name
         save_at = 0.0
         try:
             for bench_row in bench_each(timer, workload, baselines, method):

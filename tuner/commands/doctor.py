@@ -15,7 +15,7 @@ from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import driver, nvrtc
-from tilewright.operators import dispatch, settings
+from tilewright.operators import settings
 from tilewright.results.files import installed_versions
 from tilewright.results.home import SHIPPED
 from tilewright.tuner.measure.baselines import choices
@@ -75,7 +75,7 @@ def _torch() -> str:
 
 
 def _store() -> str:
-    store = dispatch.home().store
+    store = settings.home().store
     lines = store.lines()
     if damaged := sum(line.record is None for line in lines):
         raise StoreError(f"{store.path} has {damaged} damaged lines; `tilewright store verify` lists them.")
@@ -84,7 +84,7 @@ def _store() -> str:
 
 
 def _cubins() -> str:
-    folder = dispatch.cubins().folder
+    folder = settings.cubins().folder
     read_only = "" if _is_writable(folder) else "; read-only, so each process compiles what it lacks"
     return f"{folder}: {len(list(folder.glob('*.cubin.z')))} kernels{read_only}"
 
@@ -99,7 +99,7 @@ def _shipped(gpu: Gpu) -> str:
 
 
 def _probe_config(gpu: Gpu) -> Config:
-    return next(filter(None, (choice.config for choice in choices(dispatch.key_of(_PROBE, gpu), gpu, fallback=False))))
+    return next(filter(None, (choice.config for choice in choices(settings.key_of(_PROBE, gpu), gpu, fallback=False))))
 
 
 def _compile(gpu: Gpu) -> str:
@@ -110,7 +110,7 @@ def _compile(gpu: Gpu) -> str:
 
 def _launch() -> str:
     with SubprocessTimer() as timer:
-        timer.load(dispatch.key_of(_PROBE, timer.gpu))
+        timer.load(settings.key_of(_PROBE, timer.gpu))
         (trial,) = timer.screen([_probe_config(timer.gpu)])
     if trial.failure:
         raise MeasurementError(trial.failure)

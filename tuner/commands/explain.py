@@ -13,7 +13,7 @@ from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import driver
 from tilewright.layouts.draw_tiling import draw_tiling
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results.files import publish
 from tilewright.tuner.measure.baselines import choices
 from tilewright.tuner.tables import Format, FormatOption, print_table, remark
@@ -66,12 +66,12 @@ def _row(problem: Problem, gpu: Gpu) -> dict[str, Any]:
         return {"problem": str(problem), "reason": str(error)}
     row = {"problem": str(problem), "family": choice.family.value, "origin": choice.origin.value}
     row |= {"config": str(choice.config or ""), "reason": choice.reason}
-    replayed = dispatch.home().store.find(dispatch.key_of(problem, gpu), gpu, replayed=True)
+    replayed = settings.home().store.find(settings.key_of(problem, gpu), gpu, replayed=True)
     return row | ({"replayed": str(replayed.config)} if replayed else {})
 
 
 def _our_config(problem: Problem, gpu: Gpu) -> Config:
-    choice = next(choices(dispatch.key_of(problem, gpu), gpu, fallback=False))
+    choice = next(choices(settings.key_of(problem, gpu), gpu, fallback=False))
     assert choice.config
     on_torch = "" if dispatch.choose(problem, gpu).config else " By default, torch runs instead."
     remark(f"{problem}: {choice}{on_torch}")

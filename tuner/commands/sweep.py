@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilewright.kernels.family import GENERATED
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.tuner.flags import one_of
 from tilewright.tuner.measure.errors import MeasurementError
 from tilewright.tuner.measure.subprocess.client import SubprocessTimer
@@ -32,13 +32,13 @@ def record(
     """Time the cost model's best 800 configs and 400 more at random, then race the top 20. Running it again resumes."""
     name, entries, rows = one_of(GENERATED, family, "family") if family else None, workload.merged(), []
     with SubprocessTimer() as timer:
-        requests = [sweep_request(dispatch.key_of(it.problem, timer.gpu), it.group, family=name) for it in entries]
+        requests = [sweep_request(settings.key_of(it.problem, timer.gpu), it.group, family=name) for it in entries]
         progress = Progress(len(requests))
-        for outcome in sweep_each(timer, requests, dispatch.home().sweeps):
+        for outcome in sweep_each(timer, requests, settings.home().sweeps):
             rows.append(_row(outcome))
             progress.advance(f"{outcome.key.label}: {outcome.reason or 'recorded'}")
     print_table(rows, style)
-    remark(f"The sweeps are in {dispatch.home().sweeps}.")
+    remark(f"The sweeps are in {settings.home().sweeps}.")
     if any("reason" in row for row in rows):
         raise typer.Exit(1)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilewright.kernels.family import family as family_named
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results.record import Record
 from tilewright.tuner.flags import session_of
 from tilewright.tuner.measure.errors import MeasurementError
@@ -56,7 +56,7 @@ def tune(
         rows, style, columns=[name for name in _FOR_PEOPLE if name in rows[0]] if style is Format.TABLE else None
     )
     remark(summary(rows))
-    remark(f"The winners are in {dispatch.home().store.path}.")
+    remark(f"The winners are in {settings.home().store.path}.")
     if failed:
         raise typer.Exit(1)
 
@@ -66,4 +66,4 @@ def _compile(record: Record | None) -> int | None:
     if not record:
         return None
     kernels = family_named(record.config.family).kernels(record.config, record.key.problem, recorded_sweeps().gpu)
-    return sum(len(dispatch.cubins().get(kernel).image) for kernel in kernels)
+    return sum(len(settings.cubins().get(kernel).image) for kernel in kernels)

@@ -9,7 +9,7 @@ from tilewright.kernels.family import best_family, why_illegal
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import Problem
 from tilewright.operators import dispatch, settings
-from tilewright.operators.choice import Choice, Origin
+from tilewright.operators.dispatch import Choice, Origin
 from tilewright.results.record import Key
 from tilewright.tuner.measure.candidates import Candidate, Peer, WithoutEpilogue, WithoutPdl
 from tilewright.tuner.measure.peers.cublaslt import takes as cublaslt_takes

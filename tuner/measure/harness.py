@@ -13,7 +13,7 @@ from tilewright.kernels.operands import typical_placement
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.executable import bind
-from tilewright.operators import baseline
+from tilewright.operators import fallback
 from tilewright.results.record import Key
 from tilewright.tuner.measure.candidates import Candidate, Peer, RaceResults, Timing, WithoutEpilogue, WithoutPdl
 from tilewright.tuner.measure.context import CudaContext
@@ -154,7 +154,7 @@ class Harness:
 
     def _prepare_torch(self, compiled: bool = False) -> _Prepared:
         problem, sets = self._key.problem, self.sets
-        binder = inductor.binder(problem, sets.slots(0)) if compiled else partial(baseline.bound, problem)
+        binder = inductor.binder(problem, sets.slots(0)) if compiled else partial(fallback.bound, problem)
         bound = cache(lambda index: binder(sets.slots(index)))
         outputs = bound(0)()
         capturable = problem.grouping is Grouping.NONE or self._context.can_capture(bound(0))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, Operand, operands
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, TensorSpec, operands
 from tilewright.kernels.problem import Problem
-from tilewright.operators.form import torch_dtype
+from tilewright.operators.tensors import torch_dtype
 from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.methods import COLD_BYTES
 
@@ -20,7 +20,7 @@ _INT8_DEVIATION = 32.0
 Slots = dict[str, Any]  # a (batch, rows, columns) tensor, or a number
 
 
-def span_bytes(operand: Operand) -> int:
+def span_bytes(operand: TensorSpec) -> int:
     """From one copy of a tensor to the next."""
     last = sum((extent - 1) * stride for extent, stride in zip(operand.shape, operand.strides, strict=True))
     return math.ceil(max(last + 1, 1) * operand.dtype.bytes / _SET_ALIGNMENT_BYTES) * _SET_ALIGNMENT_BYTES
@@ -85,7 +85,7 @@ class OperandSets:
         assert operand
         return self._memory[slot][index].view(torch_dtype(operand.dtype)).as_strided(operand.shape, operand.strides)
 
-    def _allocate(self, slot: str, operand: Operand, device: torch.device) -> torch.Tensor:
+    def _allocate(self, slot: str, operand: TensorSpec, device: torch.device) -> torch.Tensor:
         copies = self.count + (slot in self.out_slots)
         memory = torch.empty(copies, span_bytes(operand), dtype=torch.uint8, device=device)
         elements = memory.view(torch_dtype(operand.dtype))

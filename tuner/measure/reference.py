@@ -14,7 +14,7 @@ from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.operands import B_SLOTS, input_slot, operands
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
-from tilewright.operators.form import torch_dtype
+from tilewright.operators.tensors import torch_dtype
 from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.errors import WrongResultError
 from tilewright.tuner.measure.operand_sets import Slots, deviations

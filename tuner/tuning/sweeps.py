@@ -15,7 +15,7 @@ from tilewright.kernels.errors import StoreError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.runtime import identity
 from tilewright.kernels.runtime.identity import Measured, Verdict
-from tilewright.operators import dispatch
+from tilewright.operators import settings
 from tilewright.results.files import NewerFormatError
 from tilewright.results.searches import Sweep, Trial
 from tilewright.tuner.measure.candidates import Peer
@@ -65,7 +65,7 @@ def _earlier(path: Path, family: FamilyName) -> Sweep | None:
     first = _first_timed(sweep.trials)
     if not first or first not in sweep.outcomes() or first.family is not family:
         return None
-    (verdict,) = identity.verify([Measured(first, sweep.key.problem, sweep.gpu, sweep.fingerprint)], dispatch.cubins())
+    (verdict,) = identity.verify([Measured(first, sweep.key.problem, sweep.gpu, sweep.fingerprint)], settings.cubins())
     return None if verdict is Verdict.CHANGED else sweep
 
 
@@ -80,7 +80,7 @@ def _measure(
 
     def so_far() -> Sweep:
         first = None if start.fingerprint else _first_timed(trials)
-        ran = identity.fingerprint(first, start.key.problem, start.gpu, dispatch.cubins()) if first else None
+        ran = identity.fingerprint(first, start.key.problem, start.gpu, settings.cubins()) if first else None
         return replace(start, fingerprint=ran or start.fingerprint, trials=tuple(trials))
 
     def save() -> float:

@@ -10,12 +10,12 @@ from optuna.storages import BaseStorage
 from tilewright.kernels.config import Config
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.runtime import identity
-from tilewright.operators import dispatch
+from tilewright.operators import dispatch, settings
 from tilewright.results.comparison import compare
 from tilewright.results.home import SHIPPED
 from tilewright.results.record import Key, Record
 from tilewright.results.runs import Measurement, Run
-from tilewright.results.searches import Trace, Trial
+from tilewright.results.searches import SearchLog, Trial
 from tilewright.tuner.measure.candidates import Peer, RaceResults
 from tilewright.tuner.measure.methods import RERANK
 from tilewright.tuner.measure.timer import Callback, Timer
@@ -33,7 +33,7 @@ def tune_each(timer: Timer, requests: Iterable[Request], studies: BaseStorage | 
 
 def save_record(record: Record, gpu: Gpu) -> None:
     """It displaces what the store held for its key, and this process's next call uses it."""
-    store = dispatch.home().store
+    store = settings.home().store
     held = store.find(record.key, gpu, replayed=record.replayed)
     if held != record:
         (store.replace if held else store.add)(record)
@@ -81,7 +81,7 @@ class _Tuning:
 
     def _record(self, config: Config, results: RaceResults) -> Record:
         timer, ours = self._timer, results.timings[config]
-        ran = "" if timer.replayed else identity.fingerprint(config, self._key.problem, timer.gpu, dispatch.cubins())
+        ran = "" if timer.replayed else identity.fingerprint(config, self._key.problem, timer.gpu, settings.cubins())
         torch_us = results.time_us(Peer.TORCH)
         return Record(
             self._key, config, ours.time_us, torch_us, ours.noise, ran, timer.versions, replayed=timer.replayed
@@ -89,8 +89,10 @@ class _Tuning:
 
     def _save_search(self, record: Record, duration_s: float) -> None:
         search, key, sampler = self._search, self._key, self._request.sampler
-        log = Trace(key, tuple(search.trials), record.torch_us, sampler, len(search.space), duration_s, record.replayed)
-        log.save(dispatch.home().traces)
+        log = SearchLog(
+            key, tuple(search.trials), record.torch_us, sampler, len(search.space), duration_s, record.replayed
+        )
+        log.save(settings.home().traces)
         if self._studies:
             search.save(self._studies, f"{key.slug}{'-replayed' * record.replayed}-{uuid4().hex[:6]}")
 
@@ -105,7 +107,7 @@ def _is_slower(new: Record, old: Record, gpu: Gpu) -> bool:
 
 
 def _winners_nearby(key: Key, gpu: Gpu) -> list[Config]:
-    stores = dispatch.home().store, SHIPPED.store
+    stores = settings.home().store, SHIPPED.store
     records = [
         *(store.find(key, gpu) for store in stores),
         *(it for store in stores for it in store.neighbours(key, gpu)),

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, Self
 
-from tilewright.kernels import posing
+from tilewright.kernels import arguments
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import UnsupportedError
 from tilewright.kernels.problem import SCALE_BLOCK, Problem
@@ -52,15 +52,15 @@ class Tensor(NamedTuple):
         batch_strides = (prod(self.shape[axis + 1 :]) for axis in range(len(batch)))
         return self._replace(strides=(*batch_strides, 1, rows))
 
-    def view(self) -> posing.View:
+    def view(self) -> arguments.View:
         if self.strides is None:
-            return posing.View.dense(_dtype(self.dtype), *self.shape)
-        return posing.View(_dtype(self.dtype), self.shape, self.strides, self.address)
+            return arguments.View.dense(_dtype(self.dtype), *self.shape)
+        return arguments.View(_dtype(self.dtype), self.shape, self.strides, self.address)
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """The arguments of `posing.problem_of`."""
+    """The arguments of `arguments.problem_of`."""
 
     a: Tensor
     b: Tensor
@@ -93,7 +93,7 @@ def problem_of(call: Call) -> Problem:
     given = {field.name: getattr(call, field.name) for field in fields(call)}
     given |= {name: value.view() for name, value in given.items() if isinstance(value, Tensor)}
     given["out_dtype"] = _dtype(call.out_dtype) if call.out_dtype else None
-    return posing.problem_of(**given)
+    return arguments.problem_of(**given)
 
 
 def _dtype(name: str) -> DType:

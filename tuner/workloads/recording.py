@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.kernels.errors import ArgumentError, UnsupportedError
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
-from tilewright.operators import counting
-from tilewright.operators.form import uses_tf32
+from tilewright.operators import counters
+from tilewright.operators.tensors import uses_tf32
+from tilewright.operators.torch_internals import TorchDispatchMode, all_arguments, decomposed
 from tilewright.tuner.workloads.aten import ATEN_PRODUCTS, aten_call
 from tilewright.tuner.workloads.calls import Tensor
 from tilewright.tuner.workloads.entry import Entry
@@ -30,7 +30,7 @@ def record() -> Iterator[Workload]:
     """
     recorder = _Recorder()
     # A compiled function that met a dispatch mode would give up compiling for good.
-    with torch.compiler.set_stance("force_eager"), counting.observing(recorder.see_ours), recorder:
+    with torch.compiler.set_stance("force_eager"), counters.observing(recorder.see_ours), recorder:
         yield recorder.workload
 
 
@@ -58,12 +58,11 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented  # a subclass such as DTensor unwraps first, and its local product comes back here
         if name in _WRAPPERS and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return decomposed(func, *args, **kwargs)
         result = func(*args, **kwargs)
         if name in ATEN_PRODUCTS:
-            rest = [kwargs.get(each.name, each.default_value) for each in func._schema.arguments[len(args) :]]
             with self._recording():
-                call = aten_call(name, [_described(each) for each in (*args, *rest)])
+                call = aten_call(name, [_described(each) for each in all_arguments(func, args, kwargs)])
                 self.workload.add_call(replace(call, tf32=uses_tf32()))
         return result
 

@@ -26,7 +26,7 @@ class Warmed:
 def warm(problems: Sequence[Problem], gpu: Gpu, track: Track = lambda items, _: items) -> Warmed:
     """Afterwards these problems launch with the option `frozen`, as long as the store and the other options stay."""
     options = replace(settings.current(), frozen=False)
-    cubins = dispatch.cubins(options)
+    cubins = settings.cubins(options)
     chosen: dict[Problem, tuple[Kernel, ...]] = {}
     sound: set[Kernel] = set()
     flaws: dict[Kernel, str] = {}

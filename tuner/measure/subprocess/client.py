@@ -194,6 +194,6 @@ class SubprocessTimer:
 
 def _options_in_force() -> tuple[CubinCache, bool]:
     """The cubin cache, and whether to use dependent launch."""
-    from tilewright.operators import dispatch, settings  # importing torch must not delay the measuring process's start
+    from tilewright.operators import settings  # importing torch must not delay the measuring process's start
 
-    return dispatch.cubins(), settings.current().pdl
+    return settings.cubins(), settings.current().pdl

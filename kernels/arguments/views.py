@@ -20,6 +20,10 @@ class View(NamedTuple):
         return cls(dtype, shape, dense_strides(shape))
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def mT(self) -> Self:
         shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
@@ -27,7 +31,14 @@ class View(NamedTuple):
     def narrow(self, dim: int, start: int, length: int) -> Self:
         shape = list(self.shape)
         shape[dim] = length
-        return self._replace(shape=tuple(shape), address=self.address + start * self.strides[dim] * self.dtype.bytes)
+        return self._replace(
+            shape=tuple(shape), address=self.address + self.dtype.size_bytes(start * self.strides[dim])
+        )
+
+    def unsqueeze(self, dim: int) -> Self:
+        place = dim % (len(self.shape) + 1)
+        shape, strides = ((*axes[:place], 1, *axes[place:]) for axes in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
 
     def reshape(self, *shape: int) -> Self:
         return self.dense(self.dtype, *shape)

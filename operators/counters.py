@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import cache
-from tilewright.operators.choice import Choice, Origin
+from tilewright.operators.dispatch import Choice, Origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ def tally_for(choice: Choice) -> Tally:
 
 
 def stats() -> Stats:
-    """How many calls each origin and each family has served, and how many kernels had to be compiled."""
+    """How many calls each origin and each family has served, and for how many kernels' compiles a call waited."""
     calls, families = Counter(dict.fromkeys(map(str, Origin), 0)), Counter(dict.fromkeys(map(str, FamilyName), 0))
     for (origin, family), tally in list(_tallies.items()):
         calls[origin] += tally.calls
@@ -44,7 +44,7 @@ def stats() -> Stats:
 
 @contextmanager
 def observing(observer: Callable[[Problem], None]) -> Iterator[None]:
-    """Shows it the problem of each launch by the registered operator, which every call under a dispatch mode takes."""
+    """Shows it the problem of each launch by the custom op, which every call under a dispatch mode takes."""
     observers.append(observer)
     try:
         yield

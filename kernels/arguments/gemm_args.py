@@ -1,0 +1,92 @@
+"""The one description of a call. Its values are torch's tensors or `View`s of them, and numbers."""
+
+from numbers import Number
+from typing import Any, NamedTuple
+
+from tilewright.kernels.config import Config
+from tilewright.kernels.operands import Role, slot_of
+from tilewright.kernels.problem import Grouping
+
+
+def is_number(value: Any) -> bool:
+    """Python's, NumPy's or a symbolic one."""
+    return isinstance(value, (float, int)) or not hasattr(value, "ndim") or isinstance(value, Number)
+
+
+class GemmArgs(NamedTuple):
+    """Operands as kernels take them: A, each B, offsets and block scales, the epilogue's inputs in its order, outputs.
+
+    With no values it is hashable, and stands for every call of its kind. torch.compile traces this class.
+    """
+
+    roles: tuple[Role, ...]
+    names: tuple[str, ...]  # the caller's own for an input of the epilogue, and else the slot
+    values: tuple[Any, ...]
+    program: str  # the epilogue's text, which knows only which inputs are numbers: `make_problem` fills in the rest
+    fast_accum: bool = False
+    out_dtype: Any = None
+    config: Config | None = None
+
+    # How the caller's own arguments and results differ from the kernel's.
+    sources: tuple[int, ...] = ()  # each operand's place among the caller's values. Empty: they are the same
+    squeezed: tuple[int, ...] = ()  # the axes that the result lacks, because a or b is a vector
+    transposed: bool = False  # groups of columns are computed as groups of rows
+    returns_tuple: bool = False
+
+    @property
+    def a(self) -> Any:
+        return self.values[0]
+
+    @property
+    def b(self) -> Any:
+        return self.values[1]
+
+    @property
+    def grouping(self) -> Grouping:
+        if Role.OFFSETS not in self.roles:
+            return Grouping.NONE
+        return Grouping.M if self.b.ndim == 3 else Grouping.K
+
+    @property
+    def is_scaled(self) -> bool:
+        return "scale_a" in self.names or "scale_b" in self.names
+
+    def places(self, role: Role) -> list[int]:
+        return [place for place, each in enumerate(self.roles) if each is role]
+
+    def every(self, role: Role) -> list[Any]:
+        return [self.values[place] for place in self.places(role)]
+
+    def first(self, role: Role) -> Any:
+        """None if the call has no such operand."""
+        return self.values[self.roles.index(role)] if role in self.roles else None
+
+    def tensors(self) -> dict[int, Any]:
+        """By place."""
+        return {place: value for place, value in enumerate(self.values) if not is_number(value)}
+
+    def slots(self) -> list[str]:
+        return [slot_of(role, self.roles[:place].count(role)) for place, role in enumerate(self.roles)]
+
+    def label(self, place: int) -> str:
+        """An operand's name in errors and in exported programs."""
+        return f"input {self.names[place]}" if self.roles[place] is Role.INPUT else self.names[place]
+
+    def with_values(self, values: Any) -> "GemmArgs":
+        """A call of the same kind, made with the kernel's own operands."""
+        return GemmArgs(
+            self.roles, self.names, tuple(values), self.program, self.fast_accum, self.out_dtype, self.config
+        )
+
+    def present(self, outputs: Any, values: Any) -> Any:
+        """The kernel's outputs as the caller gets them: a tensor, or a tuple. `values` are the caller's own."""
+        if Role.OUT in self.roles:
+            shown = [values[self.source(place)] for place in self.places(Role.OUT)]
+        else:
+            shown = [
+                out.mT if self.transposed else out.squeeze(self.squeezed) if self.squeezed else out for out in outputs
+            ]
+        return tuple(shown) if self.returns_tuple or len(shown) > 1 else shown[0]
+
+    def source(self, place: int) -> int:
+        return self.sources[place] if self.sources else place

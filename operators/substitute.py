@@ -1,0 +1,52 @@
+"""Our kernel in place of one of torch's own calls, or nothing: what `enable` and `patch` share.
+
+A substitute takes a launch's values, and returns None where torch should run. So torch raises its own errors.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.kernels.arguments.gemm_args import GemmArgs
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tilewright.operators import counters, dispatch, prepare, settings
+from tilewright.operators.call import why_not_ours
+from tilewright.operators.launch_cache import Launch
+from tilewright.operators.torch_internals import split_k_switch
+
+
+def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], GemmArgs]) -> Launch:
+    try:
+        args = describe(values)
+        if reason := why_not_ours(args):
+            return leave_to_torch(reason)
+        prepared = prepare.prepare(args, values, describe, native=True)
+    except UnsupportedError:
+        raise  # the options forbid torch
+    except (ArgumentError, ArgumentTypeError):
+        return _nothing
+    choice, launch = prepared.choice, prepared.launch
+    if choice is None:
+        return _nothing
+    if choice.config is None:
+        return _counted(choice)
+    if choice.config.splits_k and settings.current().may_fall_back and (switch := split_k_switch(args.a.dtype)):
+        return lambda *values: launch(*values) if switch()[1] else None
+    return launch
+
+
+def leave_to_torch(reason: str) -> Launch:
+    """It raises `UnsupportedError` if the options forbid torch."""
+    return _counted(dispatch.fallback(reason, settings.current()))
+
+
+def _counted(choice: dispatch.Choice) -> Launch:
+    tally = counters.tally_for(choice)
+
+    def count(*values: Any) -> None:
+        tally.calls += 1
+
+    return count
+
+
+def _nothing(*values: Any) -> None:
+    """For a call that is wrong, or whose result is empty."""
