@@ -7,6 +7,7 @@ from typing import Any, Self
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY, Program
 from tilewright.kernels.errors import ArgumentError, ShapeError
+from tilewright.kernels.weight_format import WeightFormat
 
 MAX_EXTENT = 2**31 - 1024  # kernels index each axis with an int, up to a tile past its end
 ALIGNMENT_BYTES = 16  # what TMA and 16-byte copies ask of addresses and strides
@@ -60,6 +61,7 @@ class Problem:
     block_scaled: bool = False  # A has a scale for each 1x128 block, and B for each 128x128
     grouping: Grouping = Grouping.NONE
     epilogue: Program = IDENTITY
+    weight_format: WeightFormat | None = None  # B is packed in this format, and decodes to `b_dtype`
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -101,11 +103,15 @@ class Problem:
         return 2 * products * self.planes * self.m * self.n * self.k
 
     def to_json(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {"epilogue": self.epilogue.to_json()}
+        """A field that format 1 began without is left out at its default, so that every key stays as it was."""
+        data = {field.name: getattr(self, field.name) for field in fields(self)} | {"epilogue": self.epilogue.to_json()}
+        weight_format = data.pop("weight_format")
+        return data | ({"weight_format": str(weight_format)} if weight_format else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         readers: dict[str, Any] = {"precision": Precision, "grouping": Grouping, "epilogue": Program.from_json}
+        readers["weight_format"] = WeightFormat.parse
         return cls.of(**(data | {name: read(data[name]) for name, read in readers.items() if name in data}))
 
     def __str__(self) -> str:
@@ -117,6 +123,7 @@ class Problem:
             f"majors={self.a_major},{self.b_major}": (self.a_major, self.b_major) != (Major.K, Major.K),
             "unaligned": not (self.a_aligned and self.b_aligned and self.out_aligned),
             str(self.precision): self.precision is not Precision.FULL,
+            f"weight={self.weight_format}": self.weight_format is not None,
             "block-scaled": self.block_scaled,
             f"grouped-{self.grouping}": self.grouping is not Grouping.NONE,
             f"epilogue={self.epilogue}": self.epilogue != IDENTITY,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.problem import Grouping, Major, Precision, Problem
+from tilewright.kernels.weight_format import WeightFormat
 
 
 class Signature(NamedTuple):
@@ -23,6 +24,7 @@ class Signature(NamedTuple):
     block_scaled: bool
     grouping: Grouping
     epilogue: Program
+    weight_format: WeightFormat | None
 
     @staticmethod
     def of(problem: Problem) -> "Signature":

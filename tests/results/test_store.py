@@ -15,11 +15,13 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.portable.family import FAMILY
 from tilewright.kernels.problem import Grouping, Major, Precision, Problem
+from tilewright.kernels.weight_format import Encoding, WeightFormat
 from tilewright.results import Key, Record, Store
 
 ILLEGAL_STAGES = 99
 BASE = Key(H100.name, Problem.of(128, 128, 128, "e4m3"))
 OTHER_VALUES = {
+    "weight_format": WeightFormat(Encoding.INT4, 64, zero_points=True),
     "m": [256],
     "n": [256],
     "k": [256],
@@ -152,6 +154,7 @@ LOOKUP = """
 import sys
 from tilewright.results import Key, Record, Store
 from tilewright.kernels.gpu import H100
+from tilewright.kernels.weight_format import Encoding, WeightFormat
 from tilewright.kernels.problem import Problem
 
 print(*{"msgspec"} & sys.modules.keys())
