@@ -14,7 +14,7 @@ from tilewright.operators.call import run
 Array = Any  # a tensor, or anything with DLPack
 
 # The keys of the commonest calls are made beforehand.
-_PLAIN = CallKey()
+_PLAIN, _INTO_OUT = CallKey(), CallKey(("a", "b", "out"))
 _LINEAR, _BIASED_LINEAR = (CallKey(names, weight_layout=True) for names in (("a", "b"), ("a", "b", "bias")))
 
 
@@ -42,10 +42,13 @@ def gemm(
     """
     if (
         c is None and bias is None and activation is None and epilogue is None and scale_a is None and scale_b is None
-        and out is None and out_dtype is None and config is None and type(alpha) is float and alpha == 1.0
+        and out_dtype is None and config is None and type(alpha) is float and alpha == 1.0
         and not fast_accum
     ):  # fmt: skip
-        return run(_PLAIN, (a, b))
+        if out is None:
+            return run(_PLAIN, (a, b))
+        if type(out) is torch.Tensor:
+            return run(_INTO_OUT, (a, b, out))
     return run(*split_keywords(
         a, b, c, alpha, beta, bias, activation, epilogue, scale_a, scale_b, fast_accum, out, out_dtype, config
     ))  # fmt: skip

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from ctypes import c_int64
+from dataclasses import dataclass, field
 
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.problem import Problem
@@ -23,6 +24,7 @@ class Stats:
 @dataclass(slots=True)
 class Tally:
     calls: int = 0
+    native_calls: c_int64 = field(default_factory=c_int64)  # the native launch cache counts here
 
 
 _tallies: dict[tuple[Origin, FamilyName], Tally] = defaultdict(Tally)
@@ -37,8 +39,9 @@ def stats() -> Stats:
     """How many calls each origin and each family has served, and for how many kernels' compiles a call waited."""
     calls, families = Counter(dict.fromkeys(map(str, Origin), 0)), Counter(dict.fromkeys(map(str, FamilyName), 0))
     for (origin, family), tally in list(_tallies.items()):
-        calls[origin] += tally.calls
-        families[family] += tally.calls
+        count = tally.calls + tally.native_calls.value
+        calls[origin] += count
+        families[family] += count
     return Stats(dict(calls), dict(families), len(cache.compiled))
 
 

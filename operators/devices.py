@@ -1,16 +1,19 @@
 """Where launching meets torch's GPUs. Callers go through the module (`devices.f()`), so a test can stand in a card."""
 
 from collections.abc import Callable
+from ctypes import CDLL
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from tilewright.kernels.arguments.views import dense_strides
-from tilewright.kernels.runtime.driver import describe, open_device
+from tilewright.kernels.runtime.driver import describe, library, open_device
 from tilewright.operators.torch_internals import cuda_allocator
 from tilewright.operators.torch_internals import raw_stream as current_stream
 
-__all__ = ["DISPATCH_KEY", "allocator", "current_stream", "describe", "gpu_index", "open_device"]
+__all__ = ["DISPATCH_KEY", "allocator", "current_stream", "describe", "entry_points", "gpu_index", "open_device"]
 
 DISPATCH_KEY = "CUDA"  # under which torch keeps a GPU's kernels
 
@@ -20,6 +23,13 @@ def gpu_index(device: torch.device) -> int | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     return torch.cuda.current_device() if device.index is None else device.index
+
+
+def entry_points() -> list[Any]:
+    """The functions that native code launches with: `Driver` of `native/launch_cache.cpp`."""
+    of_driver = [library()[name] for name in ("cuLaunchKernelEx", "cuTensorMapReplaceAddress", "cuCtxGetCurrent")]
+    stream = CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so")).aoti_torch_get_current_cuda_stream
+    return [*of_driver, stream]
 
 
 def allocator(

@@ -49,6 +49,7 @@ class Choice:
 def forget_choices() -> None:
     """Makes the next call of every shape look in the store again."""
     launch_cache.forget()
+    settings.notify(settings.on_change)
 
 
 def choose(problem: Problem, gpu: Gpu, options: Options | None = None, config: Config | None = None) -> Choice:

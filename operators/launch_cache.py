@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from math import gcd
 from operator import call, itemgetter
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, float32, is_grad_enabled
 
@@ -18,6 +18,7 @@ from tilewright.operators.torch_internals import tensor_guard
 MOST_LAUNCHES = 4096  # the oldest make way for new ones
 
 Launch = Callable[..., Any]  # it takes the call's values
+L = TypeVar("L", bound=Launch)
 Guard = Callable[..., bool]
 
 _entries: dict[Hashable, tuple[tuple[Guard, Launch], ...]] = {}  # under a key that is quick to make but not exact
@@ -39,7 +40,7 @@ def find(kind: Hashable, values: tuple[Any, ...]) -> Launch | None:
     return None
 
 
-def remember(kind: Hashable, values: tuple[Any, ...], launch: Launch, constants: Collection[int] = ()) -> Launch:
+def remember(kind: Hashable, values: tuple[Any, ...], launch: L, constants: Collection[int] = ()) -> L:
     """For calls on tensors like these. The values at the places `constants` must stay, and other numbers may change."""
     options = current()
     others = [value for place, value in enumerate(values) if place not in constants and type(value) not in PLAIN_TYPES]
@@ -91,11 +92,18 @@ def _tensors_guard(tensors: list[Tensor]) -> Guard:
     def aligned(*given: Any) -> bool:
         return alike(*given) and gcd(ALIGNMENT_BYTES, *map(address, given)) == ALIGNMENT_BYTES
 
+    def both_aligned(a: Tensor, b: Tensor) -> bool:
+        return alike(a, b) and not (a.data_ptr() | b.data_ptr()) % ALIGNMENT_BYTES
+
+    def three_aligned(a: Tensor, b: Tensor, c: Tensor) -> bool:
+        return alike(a, b, c) and not (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT_BYTES
+
     def misaligned_alike(*given: Any) -> bool:
         return alike(*given) and [address(tensor) % ALIGNMENT_BYTES for tensor in given] == misalignments
 
     misalignments = [address(tensor) % ALIGNMENT_BYTES for tensor in tensors]
-    fits = misaligned_alike if any(misalignments) else aligned
+    unrolled: dict[int, Guard] = {2: both_aligned, 3: three_aligned}
+    fits = misaligned_alike if any(misalignments) else unrolled.get(len(tensors), aligned)
     if tensors[1].dtype is not float32:
         return fits
     tf32 = uses_tf32()

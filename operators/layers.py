@@ -6,7 +6,6 @@ would follow its copies and replicas with the original's weights.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from math import prod
 from types import MethodType
 from typing import Any, Self
 
@@ -17,8 +16,9 @@ from torch.nn import functional as F  # TorchScript compiles torch's own `forwar
 
 from tilewright.kernels.arguments.keywords import CallKey
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError
-from tilewright.operators import call, devices, dispatch, prepare, settings
+from tilewright.operators import call, counters, devices, dispatch, prepare, settings
 from tilewright.operators.launch_cache import Launch, find, remember
+from tilewright.operators.settings import in_force, thread
 from tilewright.operators.substitute import leave_to_torch, substitute
 from tilewright.operators.tensors import PLAIN_TYPES, check, describe
 from tilewright.operators.torch_internals import (
@@ -41,6 +41,7 @@ _MARK = "_tilewright_patched"
 _NAMES = (("a", "b"), ("a", "b", "bias"))
 _LINEAR = tuple(CallKey(names, weight_layout=True) for names in _NAMES)
 _CONV1D = tuple(map(CallKey, _NAMES))
+_LEFT_TO_TORCH = counters.tally_for(dispatch.Choice(None, dispatch.Origin.FALLBACK, ""))
 
 
 class _Mark:
@@ -102,7 +103,7 @@ def _linear_forward(unpatched: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if self._tilewright_patched is None:
             return unpatched(self, input)
         weight, bias = self.weight, self.bias  # once only, since a parametrisation may have side effects
-        out = _multiply(_LINEAR, input, weight, bias)
+        out = _multiply(_LINEAR, self.out_features, input, weight, bias)
         return F.linear(input, weight, bias) if out is None else out
 
     return forward
@@ -114,28 +115,31 @@ def _conv1d_forward(unpatched: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if self._tilewright_patched is None:
             return unpatched(self, x)
         weight, bias = self.weight, self.bias
-        out = _multiply(_CONV1D, x, weight, bias)
+        out = _multiply(_CONV1D, self.nf, x, weight, bias)
         return torch.addmm(bias, x.view(-1, x.size(-1)), weight).view(*x.size()[:-1], self.nf) if out is None else out
 
     return forward
 
 
-def _multiply(call_keys: tuple[CallKey, ...], x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+def _multiply(call_keys: tuple[CallKey, ...], width: int, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
     """None where torch should run."""
     call_key, values = (call_keys[0], (x, weight)) if bias is None else (call_keys[1], (x, weight, bias))
     if is_intercepted():
         return _traced(call_key, values)
+    if type(x) is Tensor and x.requires_grad and _is_too_small_to_train(x, width) and torch.is_grad_enabled():
+        _LEFT_TO_TORCH.calls += 1  # without a look in the launch cache, since such a step waits for the host
+        return None
     if has_function_mode():
         if not (function_modes_only_set_the_device() and all(type(value) in PLAIN_TYPES for value in values)):
             return None
         with without_function_modes():
-            return _multiply(call_keys, x, weight, bias)
+            return _multiply(call_keys, width, x, weight, bias)
     if is_autocast_on() and all(type(value) in PLAIN_TYPES for value in values):
         if _is_cast(values) and settings.current().may_fall_back:
             return None  # only torch's own operators share one cast of a weight among its uses
         values = _cast(values)
         with outside_autocast():
-            return _multiply(call_keys, *values)
+            return _multiply(call_keys, width, *values)
     kind = (call_key,)
     return (find(kind, values) or _prepare(kind, call_key, values))(*values)
 
@@ -146,11 +150,14 @@ def _prepare(kind: Any, call_key: CallKey, values: tuple[Any, ...]) -> Launch:
     if not _torch_takes(values):
         return leave_to_torch("The layer's operands are sparse or nested, or differ in dtype or rank.")
     if not (torch.is_grad_enabled() and any(value.requires_grad for value in values)):
-        return remember(kind, values, substitute(values, partial(describe, call_key)))
-    x, weight = values[:2]
-    if settings.current().may_fall_back and 2 * prod(x.shape[:-1]) * weight.numel() < LEAST_FLOPS_WITH_GRADIENTS:
+        return remember(kind, values, substitute(values, partial(describe, call_key)).launch)
+    if _is_too_small_to_train(values[0], values[1].shape[not call_key.weight_layout]):
         return remember(kind, values, leave_to_torch("Autograd in Python would cost more than our kernels save."))
     return remember(kind, values, _with_gradients(call_key, values))
+
+
+def _is_too_small_to_train(x: Tensor, width: int) -> bool:
+    return 2 * x.numel() * width < LEAST_FLOPS_WITH_GRADIENTS and in_force[thread.overrides].may_fall_back
 
 
 def _with_gradients(call_key: CallKey, values: tuple[Any, ...]) -> Launch:
@@ -170,18 +177,18 @@ def _traced(call_key: CallKey, values: tuple[Any, ...]) -> Tensor | None:
     """
     if not (is_compiling() and all(type(value) in (*PLAIN_TYPES, *TRACED_TYPES) for value in values)):
         return None
-    values = _cast(values) if _is_cast(values) and _insists(settings.thread.overrides) else values
+    values = _cast(values) if _is_cast(values) and _insists(thread.overrides) else values
     if _is_cast(values) or not _torch_takes(values):
         return None
     needs_gradients = torch.is_grad_enabled() and any(value.requires_grad for value in values)
     gains = values[0].is_cuda and values[0].dtype in (torch.bfloat16, torch.float16) and not needs_gradients
-    return call.run(call_key, values) if gains or _insists(settings.thread.overrides) or is_exporting() else None
+    return call.run(call_key, values) if gains or _insists(thread.overrides) or is_exporting() else None
 
 
 @constant_when_compiled
 def _insists(overrides: str) -> bool:
     """Whether the options forbid torch."""
-    return not settings.in_force[overrides].may_fall_back
+    return not in_force[overrides].may_fall_back
 
 
 def _torch_takes(values: tuple[Any, ...]) -> bool:

@@ -2,25 +2,59 @@
 
 import threading
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 
-from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.keywords import bind, split_keywords
-from tilewright.kernels.errors import ArgumentError
-from tilewright.operators import aten, devices
-from tilewright.operators.launch_cache import Launch, find, remember
-from tilewright.operators.substitute import leave_to_torch, substitute
-from tilewright.operators.tensors import PLAIN_TYPES
-from tilewright.operators.torch_internals import argument_names, has_kernel, never_compiled, unregister
+from tilewright.operators import aten, devices, settings
+from tilewright.operators.aten_kernel import make_kernel, takes_lists
+from tilewright.operators.native.loader import Loader
+from tilewright.operators.torch_internals import has_kernel, is_in_backward, unregister
 
-_FACTORS = ("alpha", "beta")  # the only numbers that may change without a new launch
+
+class _Override:
+    """A kernel in Python for each operator, and the native launch cache above it once that has been built."""
+
+    def __init__(self) -> None:
+        key, self._native = devices.DISPATCH_KEY, _loader.library(settings.current())
+        self._key, self._library, self._callers = key, torch.library.Library("aten", "IMPL"), set[int]()
+        packets = {getattr(torch.ops.aten, name): overloads for name, overloads in aten.OVERLOADS.items()}
+        listed = [getattr(packet, overload) for packet, overloads in packets.items() for overload in overloads]
+        self._operators = [operator for operator in listed if has_kernel(operator, key)]  # a CPU build has none
+        if self._native:
+            self._native.note_torchs_kernels([each for each in self._operators if not takes_lists(each)], key)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for operator in self._operators:
+                kernel = make_kernel(operator, key, self._native, None if self._native else self._adopt_native)
+                self._library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+        if self._native:
+            self._native.register()
+
+    def undo(self) -> None:
+        # torch would free these kernels, though a call may still be inside one.
+        _retired[:] = [torch.library.get_kernel(operator, self._key) for operator in self._operators]
+        if self._native:
+            self._native.unregister()
+        unregister(self._library)
+
+    def _adopt_native(self) -> None:
+        """torch's tables have no lock, so they are changed only if no other thread multiplies."""
+        if is_in_backward():
+            return
+        self._callers.add(threading.get_ident())
+        if _loader.is_ready() and len(self._callers) == 1:
+            with _changing:
+                if _overrides == [self]:
+                    _overrides.pop().undo()
+                    _overrides.append(_Override())
+
 
 _switches: set["Switch"] = set()  # those not yet undone
-_libraries: list[torch.library.Library] = []  # one, while there is a switch
+_overrides: list[_Override] = []  # one, while there is a switch
+_retired: list[Any] = []
 _changing = threading.Lock()
+_loader = Loader()
 
 
 class Switch:
@@ -29,8 +63,8 @@ class Switch:
     def undo(self) -> None:
         with _changing:
             _switches.discard(self)
-            if _libraries and not _switches:
-                unregister(_libraries.pop())
+            if _overrides and not _switches:
+                _overrides.pop().undo()
 
     def __enter__(self) -> Self:
         return self
@@ -45,68 +79,7 @@ class Switch:
 def enable() -> Switch:
     """Gives each of the process's matrix products on a GPU to dispatch, which runs our kernel or torch's own."""
     with _changing:
-        if not _libraries:
-            _libraries.append(_override_all(devices.DISPATCH_KEY))
+        if not _overrides:
+            _overrides.append(_Override())
         _switches.add(switch := Switch())
     return switch
-
-
-def _override_all(key: str) -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, overloads in aten.OVERLOADS.items():
-            for operator in (getattr(getattr(torch.ops.aten, name), overload) for overload in overloads):
-                if has_kernel(operator, key):  # a CPU build has none
-                    kernel = _kernel(name, operator, torch.library.get_kernel(operator, key).call_boxed)
-                    library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-    return library
-
-
-def _kernel(name: str, operator: Any, torchs: Callable[..., Any]) -> Callable[..., Any]:
-    names, takes_lists, label = aten.keyword_names(argument_names(operator)), name.endswith("_v2"), str(operator)
-
-    @never_compiled
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if takes_lists:
-            kind: Any = (label, *[len(each) if type(each) is list else -1 for each in args], *kwargs)
-            values = tuple([item for each in (*args, *kwargs.values()) for item in _items(each)])
-        elif kwargs:
-            kind, values = (label, len(args), *kwargs), (*args, *kwargs.values())
-        else:  # the dispatcher leaves out the last arguments if they have their defaults
-            kind, values = (label, len(args)), args
-        launch = find(kind, values) or _prepare(name, kind, dict(zip(names, args, strict=False)) | kwargs)
-        try:
-            result = launch(*values)
-        except ArgumentError:  # `out` overlaps an operand
-            result = None
-        return torchs(keys, *args, **kwargs) if result is None else result
-
-    return kernel
-
-
-def _items(argument: Any) -> list[Any]:
-    return argument if type(argument) is list else [argument]
-
-
-def _prepare(operator: str, kind: Any, given: dict[str, Any]) -> Launch:
-    names = [name for name, argument in given.items() for _ in _items(argument)]
-    values = tuple(item for argument in given.values() for item in _items(argument))
-    constants = [
-        place for place, name in enumerate(names) if name not in _FACTORS and not torch.is_tensor(values[place])
-    ]
-    plain = all(
-        type(value) in PLAIN_TYPES and not any(getattr(value, "names", ())) for value in filter(torch.is_tensor, values)
-    )
-    if not plain or (keywords := aten.keywords(operator, given)) is None:
-        return remember(kind, values, leave_to_torch(f"No kernel takes this call of aten::{operator}."), constants)
-
-    # A bias may have come as c, and an operator that works in place writes to c.
-    call_key = split_keywords(**keywords)[0]
-    places = [names.index(name if given.get(name) is not None else "c") for name in call_key.names]
-
-    def describe(values: tuple[Any, ...]) -> GemmArgs:
-        args = bind(call_key, tuple(values[place] for place in places))
-        return args._replace(sources=tuple(places[source] for source in args.sources))
-
-    return remember(kind, values, substitute(values, describe), constants)

@@ -4,9 +4,12 @@ import os
 import random
 import threading
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import count
+from math import ceil
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import TilewrightError
@@ -17,7 +20,10 @@ from tilewright.kernels.runtime.pool import Priority
 from tilewright.operators import dispatch, settings
 from tilewright.operators.settings import Options
 
-_Weight = tuple[Problem, Gpu, Options, bool]  # the problem has M = 1
+# A model's next weights are likely to be this many times as wide and as deep as its first.
+_LIKELY_FACTORS = ((1 / 4, 1), (4, 1), (1, 4), (32, 1))
+
+_Weight = tuple[Problem, Gpu, Options, bool]
 
 _waiting: deque[_Weight] = deque()
 _started: set[tuple[Config, Problem, Gpu, Options]] = set()  # the problems here have no sizes
@@ -28,14 +34,14 @@ os.register_at_fork(after_in_child=_waiting.clear)
 
 def other_sizes(problem: Problem, gpu: Gpu, options: Options, native: bool) -> None:
     """It returns at once."""
-    if options.precompile and not options.frozen:
-        _enqueue((problem.with_m(1), gpu, options, native))
+    if options.precompile and not options.frozen and next(_calls((problem.with_m(1), gpu, options, native))) == 0:
+        _waiting.append((problem, gpu, options, native))
+        threading.Thread(target=_start_next, name="tilewright-precompile", daemon=True).start()
 
 
 @lru_cache(maxsize=4096)
-def _enqueue(weight: _Weight) -> None:
-    _waiting.append(weight)
-    threading.Thread(target=_start_next, name="tilewright-precompile", daemon=True).start()
+def _calls(weight: _Weight) -> Iterator[int]:
+    return count()
 
 
 def _start_next() -> None:
@@ -44,16 +50,25 @@ def _start_next() -> None:
 
 
 def _start(problem: Problem, gpu: Gpu, options: Options, native: bool) -> None:
-    unsized, cubins = replace(problem, n=1, k=1, batch=1), settings.cubins(options)
-    new = [
-        it for it in dispatch.candidates(problem, gpu, options, native) if (it, unsized, gpu, options) not in _started
-    ]
-    if not new:
-        return
-    _started.update((config, unsized, gpu, options) for config in new)
-    decode = next(dispatch.choices(problem, gpu, options, native=native)).config  # a prompt is followed by M = 1
-    random.Random().shuffle(new)  # so that the ranks of a job, which share a cache, start on different kernels
-    for config in [decode, *new] if decode else new:
-        for sized in (problem, problem.with_m(MAX_EXTENT)):  # a small M may take a second kernel that adds slices
-            for kernel in family(config.family).kernels(config, sized, gpu):
-                cubins.prefetch(kernel, Priority.SOON if config is decode else Priority.IDLE)
+    decode, cubins = problem.with_m(1), settings.cubins(options)
+    unsized = replace(decode, n=1, k=1, batch=1)
+    is_first = not any(started[1:] == (unsized, gpu, options) for started in _started)
+    others = [_scaled(problem, *factors) for factors in _LIKELY_FACTORS if is_first]
+    for likely in [*others, decode, *(other.with_m(1) for other in others)]:  # a prompt is followed by M = 1
+        with suppress(TilewrightError):
+            if config := next(dispatch.choices(likely, gpu, options, native=native)).config:
+                for kernel in family(config.family).kernels(config, likely, gpu):
+                    cubins.prefetch(kernel, Priority.SOON)
+
+    configs = dispatch.candidates(decode, gpu, options, native)
+    random.Random().shuffle(configs)  # so that the ranks of a job, which share a cache, start on different kernels
+    for config in configs:
+        if (config, unsized, gpu, options) not in _started:
+            _started.add((config, unsized, gpu, options))
+            for sized in (decode, decode.with_m(MAX_EXTENT)):  # a small M may take a second kernel that adds slices
+                for kernel in family(config.family).kernels(config, sized, gpu):
+                    cubins.prefetch(kernel, Priority.IDLE)
+
+
+def _scaled(problem: Problem, wider: float, deeper: float) -> Problem:
+    return replace(problem, n=min(ceil(problem.n * wider), MAX_EXTENT), k=min(int(problem.k * deeper), MAX_EXTENT))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from operator import attrgetter, call, pos
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,10 +32,21 @@ Values = tuple[Any, ...]
 Describe = Callable[[Values], GemmArgs]
 
 
+class Binding(NamedTuple):
+    """A launch as data. Its places count the caller's values, then any new result, then the workspace."""
+
+    executable: Executable
+    places: list[int]
+    offsets_bytes: list[int]
+    given: int  # how many values the caller gives
+    allocates_result: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Prepared:
     launch: Launch  # it takes the caller's values, and gives the caller's result
     choice: Choice | None = None  # None for an empty result
+    binding: Binding | None = None  # where the launch does no more than allocate one result and run one executable
 
 
 def run(args: GemmArgs) -> tuple[torch.Tensor, ...]:
@@ -68,7 +79,7 @@ def prepare(args: GemmArgs, values: Values, describe: Describe, native: bool = F
     choice, executable = load(args, batched, index, options, native)
     if executable is None:
         return _on_torch(args, values, describe, choice)
-    return Prepared(_on_kernel(args, values, describe, shape, batched, executable, index, choice), choice)
+    return _on_kernel(args, values, describe, shape, batched, executable, index, choice)
 
 
 def locate(args: GemmArgs, shape: Shape) -> tuple[BatchedProblem, int]:
@@ -134,28 +145,36 @@ def _on_kernel(
     executable: Executable,
     index: int,
     choice: Choice,
-) -> Launch:
+) -> Prepared:
     device, problem, current_stream = args.a.device, batched.problem, devices.current_stream
     tally, outs, writes_out = counters.tally_for(choice), OUT_SLOTS[: problem.epilogue.outputs], Role.OUT in args.roles
 
     # Each slot's place among the caller's values and then the new tensors, and how its argument is read from there.
     slots = args.slots()
     places = {slot: args.source(place) for place, slot in enumerate(slots)}
-    readers = {slot: _reader(value, values[places[slot]]) for slot, value in zip(slots, args.values, strict=True)}
+    offsets = {slot: _offset(value, values[places[slot]]) for slot, value in zip(slots, args.values, strict=True)}
     allocators: list[Callable[[], torch.Tensor]] = []
     for slot in () if writes_out else outs:
-        places[slot], readers[slot] = len(values) + len(allocators), address
+        places[slot], offsets[slot] = len(values) + len(allocators), 0
         allocators.append(_result_allocator(args, shape))
     order = list(operands(problem))
-    taken, read = [places[slot] for slot in order], [readers[slot] for slot in order]
+    taken, added = [places[slot] for slot in order], [offsets[slot] for slot in order]
     if executable.workspace_bytes:
         # torch's allocator hands a block to one stream at a time, and keeps it for as long as a captured graph lives.
-        taken, read = [*taken, len(values) + len(allocators)], [*read, address]
+        taken, added = [*taken, len(values) + len(allocators)], [*added, 0]
         allocators.append(devices.allocator(device, (executable.workspace_bytes,), torch.uint8))
-    pick, as_tuple = picker(taken), args.returns_tuple or len(outs) > 1
+    pick, read, as_tuple = picker(taken), list(map(_reader, added)), args.returns_tuple or len(outs) > 1
+    binding = Binding(executable, taken, [each or 0 for each in added], len(values), not writes_out)
+    is_plain = taken == [0, 1, 2] and not (any(added) or as_tuple or batched.loops)  # the commonest calls are unrolled
 
     if len(allocators) == 1 and not (writes_out or as_tuple or batched.loops):
         (allocate,) = allocators
+
+        def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+            out = allocate()
+            executable(current_stream(index), a.data_ptr(), b.data_ptr(), out.data_ptr())
+            tally.calls += 1
+            return out
 
         def launch_into_new(*values: Any) -> torch.Tensor:
             out = allocate()
@@ -163,10 +182,21 @@ def _on_kernel(
             tally.calls += 1
             return out
 
-        return launch_into_new
+        return Prepared(multiply if is_plain and len(values) == 2 else launch_into_new, choice, binding)
 
     pick_outs, shifts = picker([places[slot] for slot in outs]), _shifts(batched)
     may_overlap = overlap_screen(args, list(map(order.index, slots)))
+
+    def multiply_into(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if may_overlap(addresses := (a.data_ptr(), b.data_ptr(), out.data_ptr())):
+            check_outputs(describe((a, b, out)))
+        mark_changed((out,))
+        executable(current_stream(index), *addresses)
+        tally.calls += 1
+        return out
+
+    if is_plain and writes_out and len(values) == 3:
+        return Prepared(multiply_into, choice, binding)
 
     def launch(*values: Any) -> Any:
         tensors = (*values, *map(call, allocators)) if allocators else values
@@ -181,13 +211,17 @@ def _on_kernel(
         tally.calls += 1
         return results if as_tuple else results[0]
 
-    return launch
+    return Prepared(launch, choice, None if as_tuple or shifts else binding)
 
 
-def _reader(operand: Any, source: Any) -> Callable[[Any], Any]:
-    if not isinstance(operand, torch.Tensor):
+def _offset(operand: Any, source: Any) -> int | None:
+    """In bytes, from the caller's tensor to its view. A number has none."""
+    return operand.data_ptr() - source.data_ptr() if isinstance(operand, torch.Tensor) else None
+
+
+def _reader(offset: int | None) -> Callable[[Any], Any]:
+    if offset is None:
         return pos
-    offset = operand.data_ptr() - source.data_ptr()
     return (lambda tensor: tensor.data_ptr() + offset) if offset else address
 
 
@@ -267,7 +301,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _on_torch(args: GemmArgs, values: Values, describe: Describe, choice: Choice) -> Prepared:
     tally, get, multiply = counters.tally_for(choice), operand_getter(args, values, describe), fallback.prepared(args)
     kind, writes_out = args._replace(values=()), Role.OUT in args.roles
-    read = [_reader(value, value) for value in args.values]
+    read = [_reader(_offset(value, value)) for value in args.values]
     may_overlap = overlap_screen(args, range(len(read)))
 
     def launch(*values: Any) -> Any:

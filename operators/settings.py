@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property, lru_cache
@@ -62,6 +62,9 @@ class _InForce(dict[str, Options]):
 thread = _Thread()
 in_force = _InForce()
 _changing = threading.RLock()
+# For a cache that cannot look at the options on each call. A new winner counts as a change.
+on_change: list[Callable[[], object]] = []
+on_thread_change: list[Callable[[], object]] = []
 
 
 def current() -> Options:
@@ -123,6 +126,7 @@ class GlobalOptions:
             changed = replace(in_force[""], **_checked(saved))
             in_force.clear()
             in_force[""] = changed
+        notify(on_change)
 
 
 @contextmanager
@@ -135,10 +139,17 @@ def options(**changes: Any) -> Iterator[None]:
 @contextmanager
 def overriding(overrides: str) -> Iterator[None]:
     previous, thread.overrides = thread.overrides, overrides
+    notify(on_thread_change)
     try:
         yield
     finally:
         thread.overrides = previous
+        notify(on_thread_change)
+
+
+def notify(listeners: list[Callable[[], object]]) -> None:
+    for listener in listeners:
+        listener()
 
 
 def _encode(values: Mapping[str, Any]) -> str:

@@ -4,17 +4,29 @@ A substitute takes a launch's values, and returns None where torch should run. S
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tilewright.operators import counters, dispatch, prepare, settings
 from tilewright.operators.call import why_not_ours
+from tilewright.operators.counters import Tally
 from tilewright.operators.launch_cache import Launch
+from tilewright.operators.prepare import Binding
 from tilewright.operators.torch_internals import split_k_switch
 
 
-def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], GemmArgs]) -> Launch:
+class Substitute(NamedTuple):
+    launch: Launch
+    tally: Tally | None = None  # where it counts its calls
+    is_ours: bool = False
+    binding: Binding | None = None
+
+    def __call__(self, *values: Any) -> Any:
+        return self.launch(*values)
+
+
+def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], GemmArgs]) -> Substitute:
     try:
         args = describe(values)
         if reason := why_not_ours(args):
@@ -23,29 +35,30 @@ def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], Ge
     except UnsupportedError:
         raise  # the options forbid torch
     except (ArgumentError, ArgumentTypeError):
-        return _nothing
+        return Substitute(_nothing)
     choice, launch = prepared.choice, prepared.launch
     if choice is None:
-        return _nothing
+        return Substitute(_nothing)
     if choice.config is None:
         return _counted(choice)
+    ours = Substitute(launch, counters.tally_for(choice), True, prepared.binding)
     if choice.config.splits_k and settings.current().may_fall_back and (switch := split_k_switch(args.a.dtype)):
-        return lambda *values: launch(*values) if switch()[1] else None
-    return launch
+        return ours._replace(launch=lambda *values: launch(*values) if switch()[1] else None)
+    return ours
 
 
-def leave_to_torch(reason: str) -> Launch:
+def leave_to_torch(reason: str) -> Substitute:
     """It raises `UnsupportedError` if the options forbid torch."""
     return _counted(dispatch.fallback(reason, settings.current()))
 
 
-def _counted(choice: dispatch.Choice) -> Launch:
+def _counted(choice: dispatch.Choice) -> Substitute:
     tally = counters.tally_for(choice)
 
     def count(*values: Any) -> None:
         tally.calls += 1
 
-    return count
+    return Substitute(count, tally)
 
 
 def _nothing(*values: Any) -> None:

@@ -67,6 +67,10 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def function_modes_only_set_the_device() -> bool:
     return all(type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 

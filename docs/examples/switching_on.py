@@ -18,6 +18,8 @@ import torch
 import transformers
 
 import tilewright.operators as ops
+from tilewright.operators import settings
+from tilewright.operators.native import build
 
 ROUNDS, ROUND_S = 15, 0.06
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
@@ -151,6 +153,7 @@ def main() -> None:
         stalls(given.way, given.lengths)
     else:
         ops.GlobalOptions().precompile = False  # its workers would share the cores with a host-bound step
+        build.load(settings.home())  # as in every process but a machine's first
         for name in given.steps:
             train(name, given.compile)
 

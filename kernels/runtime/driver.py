@@ -110,23 +110,34 @@ class Device:
 
     def launcher(self, kernel: Kernel, grid: int, parameters: int, pdl: bool) -> Callable[[int], None]:
         """A function that launches a loaded kernel on a given stream. `parameters` points to its list of arguments."""
-        cuda, function, context = _cuda(), self._functions[kernel], int(self._context)
-        config = _launch_config(kernel, grid, pdl and self.gpu.capability >= 90)
+        cuda, function, context = _cuda(), self._functions[kernel], self.context
+        config = self.raw_launch(kernel, grid, pdl)[1]
         launch_kernel, current_context, bound_stream = cuda.cuLaunchKernelEx, cuda.cuCtxGetCurrent, None
+        is_only_card = device_count() == 1
 
         def launch(stream: int) -> None:
             nonlocal bound_stream
             if stream != bound_stream:
                 config.hStream, bound_stream = cuda.CUstream(stream), stream
-            if int(current_context()[1]) == context:
+            # With one card only a new thread lacks the context, and that launch fails before it does anything.
+            if is_only_card or int(current_context()[1]) == context:
                 (status,) = launch_kernel(config, function, parameters, 0)
-            else:  # a new thread, or another device is current
-                with self._current():
-                    (status,) = launch_kernel(config, function, parameters, 0)
+                if not status:
+                    return
+            with self._current():
+                (status,) = launch_kernel(config, function, parameters, 0)
             if status:
                 raise DriverError(f"Launching {kernel.name} failed with {status.name}.")
 
         return launch
+
+    @property
+    def context(self) -> int:
+        return int(self._context)
+
+    def raw_launch(self, kernel: Kernel, grid: int, pdl: bool) -> tuple[int, Any]:
+        """A loaded kernel's `CUfunction`, and a `CUlaunchConfig` whose address is its `getPtr()`."""
+        return int(self._functions[kernel]), _launch_config(kernel, grid, pdl and self.gpu.capability >= 90)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -154,14 +165,14 @@ def _outside_capture() -> Iterator[None]:
 
 
 @cache
-def _library() -> CDLL:
+def library() -> CDLL:
     return CDLL("libcuda.so.1")
 
 
 def _encode(tensor_map: TensorMap, address: int, destination: int) -> None:
     """Through ctypes, since the bindings encode into an object of their own that lacks the 64-byte alignment due."""
     cuda, rank, element = _cuda(), len(tensor_map.extents), _MAP_ELEMENTS.get(tensor_map.element, "UINT8")
-    status = _library().cuTensorMapEncodeTiled(
+    status = library().cuTensorMapEncodeTiled(
         c_void_p(destination),
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         rank,

@@ -3,34 +3,62 @@
 import ctypes
 import struct
 from collections.abc import Callable
+from ctypes import c_double, c_float
+from enum import IntEnum
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ConfigError
 from tilewright.kernels.family import family, why_illegal
 from tilewright.kernels.operands import WORKSPACE, Placement, operands
-from tilewright.kernels.plan import FIELD_BYTES, Address, Field, Int64, Kernel, Launch, Number, Plan, TensorMap
+from tilewright.kernels.plan import FIELD_BYTES, Address, Int64, Kernel, Launch, Number, Plan, TensorMap
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.kernels.runtime.driver import Device
 
 _PARAMETER_BYTES = 4096  # the most that a kernel takes
+_POINTER = struct.Struct("Q")
 
 Writer = Callable[[Any], None]
+
+
+class FieldType(IntEnum):
+    POINTER = 0
+    TENSOR_MAP = 1
+    FLOAT = 2
+    DOUBLE = 3
+
+
+class Patch(NamedTuple):
+    """A field of the parameters that each call writes."""
+
+    offset: int
+    place: int  # of its value, among those of a call
+    type: FieldType
+    added_bytes: int = 0
+
+
+class PackedLaunch(NamedTuple):
+    kernel: Kernel
+    grid: int
+    parameters: int  # the address of the kernel's struct
+    size_bytes: int
+    patches: list[Patch]
 
 
 class Executable:
     """Call it with a stream, then each slot's address or number, then the workspace's address if it has one."""
 
     def __init__(self, plan: Plan, slots: list[str], device: Device, pdl: bool) -> None:
-        self.workspace_bytes = plan.workspace_bytes
-        self._writers: dict[str, list[Writer]] = {slot: [] for slot in slots + [WORKSPACE] * (plan.workspace_bytes > 0)}
+        self.workspace_bytes, self.device, self.pdl = plan.workspace_bytes, device, pdl
+        self._slots = [*slots, WORKSPACE]
+        self._writes: list[tuple[Writer, int]] = []
         self._memory: list[Any] = []  # the driver holds raw pointers into these
-        self._launchers = [device.launcher(it.kernel, it.grid, self._pack(it, device), pdl) for it in plan.launches]
-        self._writes = [(write, place) for place, writers in enumerate(self._writers.values()) for write in writers]
+        self.launches = list(map(self._pack, plan.launches))
+        self._launchers = list(map(self._launcher, self.launches))
         self._lock = Lock()  # the parameters are shared, and the driver releases the GIL before it copies them
 
     def __call__(self, stream: int, *values: float) -> None:
@@ -40,37 +68,41 @@ class Executable:
             for launch in self._launchers:
                 launch(stream)
 
-    def _pack(self, launch: Launch, device: Device) -> int:
-        """Lays out the kernel's struct, and returns the address of the list of arguments that holds it."""
-        memory = ctypes.create_string_buffer(_PARAMETER_BYTES + 128)
-        base = ctypes.addressof(memory)
-        start = offset = -base % 128
+    def _launcher(self, launch: PackedLaunch) -> Callable[[int], None]:
+        self._memory.append(arguments := ctypes.c_void_p(launch.parameters))
+        return self.device.launcher(launch.kernel, launch.grid, ctypes.addressof(arguments), self.pdl)
+
+    def _pack(self, launch: Launch) -> PackedLaunch:
+        self._memory.append(memory := ctypes.create_string_buffer(_PARAMETER_BYTES + 128))
+        parameters = (ctypes.c_char * _PARAMETER_BYTES).from_buffer(memory, -ctypes.addressof(memory) % 128)
+        offset, patches = 0, []
         for field in launch.fields:
             size = FIELD_BYTES[type(field)]
-            offset += (start - offset) % size
-            self._place(field, memory, offset, device)
+            offset += -offset % size
+            if isinstance(field, Int64):
+                struct.pack_into("Q", parameters, offset, field.value % 2**64)
+            elif isinstance(field, int):
+                struct.pack_into("i" if field < 0 else "I", parameters, offset, field)
+            else:
+                patches.append(self._follow(field, parameters, offset))
             offset += size
-        arguments = ctypes.c_void_p(base + start)
-        self._memory += [memory, arguments]
-        return ctypes.addressof(arguments)
+        return PackedLaunch(launch.kernel, launch.grid, ctypes.addressof(parameters), offset, patches)
 
-    def _place(self, field: Field, memory: Any, offset: int, device: Device) -> None:
-        match field:
-            case TensorMap(address=address):
-                self._follow(address, device.map_writer(field, ctypes.addressof(memory) + offset))
-            case Address():
-                self._follow(field, partial(struct.Struct("Q").pack_into, memory, offset))
-            case Number(slot, dtype):
-                number = (ctypes.c_double if dtype is DType.FP64 else ctypes.c_float).from_buffer(memory, offset)
-                self._writers[slot].append(partial(setattr, number, "value"))
-            case Int64(value):
-                struct.pack_into("Q", memory, offset, value % 2**64)
-            case _:
-                struct.pack_into("i" if field < 0 else "I", memory, offset, field)
-
-    def _follow(self, address: Address, write: Writer) -> None:
-        offset = address.offset_bytes
-        self._writers[address.slot].append((lambda base: write(base + offset)) if offset else write)
+    def _follow(self, field: Address | Number | TensorMap, parameters: Any, offset: int) -> Patch:
+        """Makes each call write the field."""
+        write: Writer
+        if isinstance(field, Number):
+            kind, code = (FieldType.DOUBLE, c_double) if field.dtype is DType.FP64 else (FieldType.FLOAT, c_float)
+            slot, added, write = field.slot, 0, partial(setattr, code.from_buffer(parameters, offset), "value")
+        elif isinstance(field, Address):
+            kind, write = FieldType.POINTER, partial(_POINTER.pack_into, parameters, offset)
+            slot, added = field.slot, field.offset_bytes
+        else:
+            kind, write = FieldType.TENSOR_MAP, self.device.map_writer(field, ctypes.addressof(parameters) + offset)
+            slot, added = field.address.slot, field.address.offset_bytes
+        place = self._slots.index(slot)
+        self._writes.append(((lambda base: write(base + added)) if added else write, place))
+        return Patch(offset, place, kind, added)
 
 
 def bind(

@@ -46,7 +46,8 @@ class Pool:
         self._unfinished = 0
 
     def submit(self, job: Job, priority: Priority) -> None:
-        cores = _cores() - (priority is not Priority.NOW)  # work that nobody waits for leaves the program a core
+        # Work that nobody waits for takes half of the cores, so as not to slow the program's own threads.
+        cores = _cores() if priority is Priority.NOW else _cores() // 2
         with self._lock:
             self._queue.put((priority, next(self._order), job))
             self._unfinished += 1

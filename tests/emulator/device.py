@@ -3,7 +3,9 @@
 import ctypes
 import random
 from contextlib import contextmanager
+from functools import cached_property
 from threading import Lock
+from types import SimpleNamespace
 
 from emulator import tensor_maps
 from emulator.build import kernel_library, machine_library
@@ -43,6 +45,7 @@ class EmulatedDevice:
         self.gpu = gpu
         self._allocations = []
         self._libraries = {}
+        self._raw_launches, self.native_launches = [], 0
         self.reset(seed)
 
     def reset(self, seed):
@@ -114,6 +117,35 @@ class EmulatedDevice:
                 raise EmulationError(f"{kernel.name} on a grid of {grid}: {failure.decode()}")
 
         return launch
+
+    context = 1
+
+    def raw_launch(self, kernel, grid, pdl):
+        """The function's handle is a place in a list, since the emulator takes the grid from there."""
+        self._raw_launches.append((kernel, grid))
+        config = ctypes.create_string_buffer(64)
+        return len(self._raw_launches), SimpleNamespace(getPtr=lambda: ctypes.addressof(config))
+
+    @cached_property
+    def entry_points(self):
+        """`Driver` of the native launch cache."""
+        pointer, word = ctypes.c_void_p, ctypes.c_uint64
+
+        def launch(config, function, parameters, extra):
+            self.launcher(*self._raw_launches[function - 1], parameters, False)(0)
+            self.native_launches += 1
+
+        def replace_address(tensor_map, address):
+            word.from_address(tensor_map).value = address
+
+        def current_context(context):
+            word.from_address(context).value = self.context
+
+        functions = {launch: 4, replace_address: 2, current_context: 1, (lambda device, stream: None): 2}
+        return [
+            ctypes.CFUNCTYPE(ctypes.c_int, *[pointer] * count)(lambda *given, run=run: run(*given) or 0)
+            for run, count in functions.items()
+        ]
 
     def _launch_bounds(self, kernel):
         return (ctypes.c_int * 2).in_dll(self._libraries[kernel], "emulated_module")

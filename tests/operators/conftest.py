@@ -3,11 +3,15 @@ from functools import partial
 import pytest
 import torch
 from calling import draw as draw_on
+from filelock import FileLock
 from harness import CUBINS
 
 import tilewright.operators as ops
 from tilewright.kernels.runtime import driver
-from tilewright.operators import devices
+from tilewright.operators import devices, override
+from tilewright.operators.native import build
+from tilewright.operators.native.library import Library
+from tilewright.results.home import Home
 
 torch.set_num_threads(1)  # on tensors this small, more threads only spin
 
@@ -23,6 +27,19 @@ def kernels_only(device, home):
 @pytest.fixture(params=[True, False], ids=["fast", "checked"])
 def both_launches(request, kernels_only):
     ops.GlobalOptions().fast_launch = request.param
+
+
+@pytest.fixture(scope="session")
+def native_library():
+    home = Home.at(CUBINS.folder.parent)
+    with FileLock(CUBINS.folder.with_name("native.lock")):
+        return Library(build.load(home))
+
+
+@pytest.fixture
+def native(native_library, monkeypatch):
+    """`enable` finds its native launch cache built."""
+    monkeypatch.setattr(override._loader, "_library", native_library)
 
 
 @pytest.fixture

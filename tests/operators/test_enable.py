@@ -13,7 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright.operators as ops
 from tilewright.operators import torch_estimate
 
-pytestmark = pytest.mark.usefixtures("kernels_only")
+pytestmark = pytest.mark.usefixtures("kernels_only", "with_and_without_native")
+
+
+@pytest.fixture(params=["python", "native"])
+def with_and_without_native(request):
+    if request.param == "native":
+        request.getfixturevalue("native")
 
 
 @pytest.fixture
@@ -45,7 +51,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_each_product_runs_on_our_kernels_with_torchs_strides(draw, name):
-    for _ in range(2):
+    for _ in range(3):
         x, weight, c = draw(24, 64), draw(48, 64), draw(24, 48)
         expected = CALLS[name](x, weight, expected_c := c.clone())
         with ops.enable(), on_our_kernels(calls=1):
@@ -55,7 +61,7 @@ def test_each_product_runs_on_our_kernels_with_torchs_strides(draw, name):
 
 
 def test_factors_change_from_call_to_call(draw, x, weight):
-    c, factors = draw(24, 48), [(0.5, 2), (-2, 0.25), (1, 1), (1, 0), (0.5, 2)]
+    c, factors = draw(24, 48), [(0.5, 2), (-2, 0.25), (1, 1), (1, 0), (0.5, 2), (3.0, -0.5), (0.25, 1.5)] * 2
     with ops.enable():
         found = [torch.addmm(c, x, weight.T, alpha=alpha, beta=beta) for alpha, beta in factors]
     for each, (alpha, beta) in zip(found, factors, strict=True):
@@ -180,8 +186,8 @@ def test_scaled_and_grouped_products(draw):
         if name == "block" and torch.version.cuda < "12.9":
             continue
         expected = call()
-        with ops.enable(), on_our_kernels(calls=2):
-            found = [call(), call()]
+        with ops.enable(), on_our_kernels(calls=3):
+            found = [call(), call(), call()]
         for each in found:
             assert_same(each, expected)
 

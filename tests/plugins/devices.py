@@ -27,6 +27,7 @@ def emulator(_emulated_card, seed, monkeypatch):
     monkeypatch.setattr(devices, "DISPATCH_KEY", "CPU")
     monkeypatch.setattr(devices, "describe", lambda index: _emulated_card.gpu)
     monkeypatch.setattr(devices, "open_device", lambda index: _emulated_card)
+    monkeypatch.setattr(devices, "entry_points", lambda: _emulated_card.entry_points)
     monkeypatch.setattr(devices, "current_stream", lambda index: 0)
     return _emulated_card
 
