@@ -4,7 +4,8 @@ A substitute takes a launch's values, and returns None where torch should run. S
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -16,7 +17,8 @@ from tilewright.operators.prepare import Binding
 from tilewright.operators.torch_internals import split_k_switch
 
 
-class Substitute(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Substitute:
     launch: Launch
     tally: Tally | None = None  # where it counts its calls
     is_ours: bool = False
@@ -43,7 +45,7 @@ def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], Ge
         return _counted(choice)
     ours = Substitute(launch, counters.tally_for(choice), True, prepared.binding)
     if choice.config.splits_k and settings.current().may_fall_back and (switch := split_k_switch(args.a.dtype)):
-        return ours._replace(launch=lambda *values: launch(*values) if switch()[1] else None)
+        return replace(ours, launch=lambda *values: launch(*values) if switch()[1] else None)
     return ours
 
 

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 start = time.perf_counter()
 import tilewright.operators as ops  # noqa: E402
+from tilewright.operators import settings  # noqa: E402
+from tilewright.operators.native import build  # noqa: E402
 
 print(f"import, after torch: {(time.perf_counter() - start) * 1e3:.0f} ms")
 
@@ -91,6 +93,7 @@ compare(
     xs,
     [weight.unflatten(0, (2, -1)).mT for weight in weights],
 )
+build.load(settings.home())  # as in every process but a machine's first
 compare("torch.mm, enabled", torch.mm, torch.mm, xs, bs, around=ops.enable)
 compare("F.linear with a bias, enabled", functional.linear, functional.linear, xs, weights, biases, around=ops.enable)
 print(torch.cuda.get_device_name(), ops.stats())

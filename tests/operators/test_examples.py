@@ -56,7 +56,8 @@ def test_dispatch(run):
     assert float(re.search(r"24x48x64: .* relative error (\S+)", run("dispatch.py", "24x48x64"))[1]) < 2**-8
 
 
-def test_host_time(run):
+def test_host_time(run, monkeypatch):
+    monkeypatch.setattr("tilewright.operators.native.build.load", lambda home: None)
     printed = run("host_time.py", smaller={"300, 21": "2, 1", "256": "64"})
     assert printed.count("ratio") == 11
 
