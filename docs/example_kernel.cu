@@ -256,6 +256,21 @@ DEVICE void tma_load_multicast(u32 target, u32 barrier, const TensorMap& map, in
                :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "h"(ranks) : "memory");
 }
 
+// Contiguous bytes need no tensor map. Addresses and sizes are multiples of 16.
+DEVICE void bulk_prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+
+DEVICE void bulk_load(u32 target, u32 barrier, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];"
+               :: "r"(target), "r"(barrier), "l"(source), "r"(bytes) : "memory");
+}
+
+DEVICE void bulk_load_multicast(u32 target, u32 barrier, const void* source, int bytes, u16 ranks) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2], %3, [%1], %4;"
+               :: "r"(target), "r"(barrier), "l"(source), "r"(bytes), "h"(ranks) : "memory");
+}
+
 DEVICE void tma_store(u32 source, const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
                :: "r"(source), "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
@@ -717,22 +732,24 @@ DEVICE void wgmma(Acc* acc, u64 a, u64 b, bool accumulate) {
 // What the main loops share. A consumer warpgroup multiplies its share of a tile: ATOMS instructions for each ATOM_K
 // of depth. `wgmma` itself is generated, since its operand list depends on the atom.
 //
-// A main loop defines `multiply(acc, pipeline, work, warpgroup, after_k_tile, issued)`. It calls `after_k_tile(k_tile)`
-// for each k-tile, and `issued()` once the tile's last wgmmas are issued.
+// A main loop defines `multiply(params, acc, pipeline, work, warpgroup, after_k_tile, issued)`. It calls
+// `after_k_tile(k_tile)` for each k-tile, and `issued()` once the tile's last wgmmas are issued.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int NEWEST> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(NEWEST) : "memory"); }
 
-// Keeps the compiler from reading an accumulator before the wait for its wgmma.
+// Keeps the compiler from reading an accumulator before the wait for its wgmma, or writing an operand after the fence.
 DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void fence_operand(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
 template <class Smem> DEVICE u64 smem_descriptor(u32 tile, int warpgroup_row, int row, int k) {
   const u32 start = (tile + Smem::offset(warpgroup_row, 0)) & 0x3FFFF;
   return Smem::DESCRIPTOR + (start / 16 + Smem::offset(row, k) / 16);
 }
 
+// One instruction, with both operands in the stage.
 DEVICE void multiply_atom(Acc* acc, u32 stage, int warpgroup, int atom, int k, bool accumulate) {
   const u32 a = shared_address(a_tile_at(stage)), b = a + (B_TILE_AT - A_TILE_AT);
   wgmma(acc, smem_descriptor<SmemA>(a, atom_m(warpgroup, 0), atom_m(0, atom), k),
@@ -742,8 +759,8 @@ DEVICE void multiply_atom(Acc* acc, u32 stage, int warpgroup, int atom, int k, b
 // One k-tile's wgmmas stay in flight while the next k-tile's are issued.
 struct PipelinedMainLoop {
   template <class AfterKTile, class Issued>
-  static DEVICE void multiply(Accumulators& acc, PipelineState& pipeline, const WorkTile& work, int warpgroup,
-                              AfterKTile after_k_tile, Issued issued) {
+  static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,
+                              int warpgroup, AfterKTile after_k_tile, Issued issued) {
 #if __CUDACC_VER_MAJOR__ == 12  // its ptxas serialises wgmmas whose accumulators start undefined, though they overwrite them
     UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
 #endif
@@ -1064,7 +1081,7 @@ DEVICE void consume(const Params& params, int warp) {
     const auto pass_turn = [&] {
       if (PINGPONG && lane() == 0) mbarrier_arrive(turn_barrier(consumer ^ 1));
     };
-    MainLoop::multiply(acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
+    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
     if (!scheduler.fixup(acc, warp, tiles_done)) continue;
     ops.run(acc);
   }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.problem import ALIGNMENT_BYTES, SCALE_BLOCK, Grouping, Major, Problem
+from tilewright.kernels.weight_format import padded_rows
 
 B_SLOTS = ("b", "b_up")  # one for each product of a dual GEMM
 OUT_SLOTS = ("out", "out2")  # one for each output of the epilogue; both have the problem's `out_dtype`
@@ -97,7 +98,8 @@ def operands(problem: Problem) -> dict[str, TensorSpec | None]:
     """Every slot, in the order in which a launch takes them. A number passed by value is None."""
     p = problem
     specs: dict[str, TensorSpec | None] = {"a": _spec(p, Role.A, p.dtype, p.a_major is Major.K, p.a_aligned)}
-    specs |= dict.fromkeys(B_SLOTS[: p.planes], _spec(p, Role.B, p.b_dtype, p.b_major is Major.N, p.b_aligned))
+    b = _packed_spec(p) if p.weight_format else _spec(p, Role.B, p.b_dtype, p.b_major is Major.N, p.b_aligned)
+    specs |= dict.fromkeys(B_SLOTS[: p.planes], b)
     specs |= dict.fromkeys(OUT_SLOTS[: p.epilogue.outputs], _spec(p, Role.OUT, p.out_dtype, True, p.out_aligned))
     for role in (Role.SCALE_A, Role.SCALE_B) if p.block_scaled else ():
         specs[role.value] = _spec(p, role, FIXED_DTYPES[role], row_major=False)
@@ -112,6 +114,14 @@ def operands(problem: Problem) -> dict[str, TensorSpec | None]:
 
 def typical_placement(problem: Problem) -> Placement:
     return {slot: spec.strides for slot, spec in operands(problem).items() if spec}
+
+
+def _packed_spec(p: Problem) -> TensorSpec:
+    """A quantised weight, as the bytes that `formats.packing` makes of it: a column for each of N."""
+    assert p.weight_format
+    rows, cols = p.weight_format.row_bytes(p.k), padded_rows(p.n)
+    strides = Strides(rows * cols * (p.batch > 1), 1, rows)
+    return TensorSpec(Role.B, DType.INT8, (BATCH, K, N), (p.batch, rows, cols), strides)
 
 
 def _spec(

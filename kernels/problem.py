@@ -86,6 +86,7 @@ class Problem:
             "b_aligned": (k if b_major == Major.K else n) * b_type.bytes % ALIGNMENT_BYTES == 0,
             "out_aligned": n * out_type.bytes % ALIGNMENT_BYTES == 0,
         }
+        dense["b_aligned"] |= rest.get("weight_format") is not None  # packing pads it
         types: dict[str, Any] = {"dtype": a_type, "b_dtype": b_type, "out_dtype": out_type}
         return cls(m, n, k, a_major=Major(a_major), b_major=Major(b_major), **(types | dense | rest))
 

@@ -79,6 +79,11 @@ class WeightFormat(NamedTuple):
     def block_bytes(self) -> int:
         return STRIP_ROWS * sum(self.block_sections)
 
+    @property
+    def stored_bits(self) -> float:
+        """For each element, with its share of the scales and zero points."""
+        return 8 * sum(self.block_sections) / BLOCK_DEPTH
+
     def row_bytes(self, k: int) -> int:
         """One row's share of its strip."""
         return ROW_SCALE_BYTES + -(-k // BLOCK_DEPTH) * sum(self.block_sections)

@@ -1,6 +1,6 @@
 """The hardware's matrix instructions as thread-value layouts: (thread, value) to an index in a column-major tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.layouts.compose import composition
@@ -45,6 +45,13 @@ def wgmma(cols: int, element_bytes: int = 2) -> MmaAtom:
     threads = Layout((4, 8, 4), (2 * WGMMA_ROWS, 1, 16))
     values = Layout((2, 2, cols // 8), (WGMMA_ROWS, 8, 8 * WGMMA_ROWS))
     return MmaAtom(WGMMA_ROWS, cols, DEPTH_BYTES // element_bytes, make_layout([threads, values]))
+
+
+@cache
+def wgmma_from_registers(cols: int) -> MmaAtom:
+    """wgmma with a 16-bit A in registers, which hold it as they hold an accumulator of its shape."""
+    atom = wgmma(cols)
+    return replace(atom, a=wgmma(atom.depth).accumulator)
 
 
 @cache

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 from emulator import EmulatedDevice
 from emulator.build import BUILD_FOLDER, kernel_library
+from quantised import draw_packed
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
@@ -209,6 +210,8 @@ class Case:
         p = self.problem
         if slot == "offsets":
             return torch.tensor(self._ends)
+        if slot in B_SLOTS and p.weight_format:
+            return draw_packed(p, shape[0], self._generator)
         if slot != "a" and slot not in B_SLOTS:  # scales and an epilogue's inputs: safe to divide by
             return torch.randint(4, 21, shape, generator=self._generator) / 8
         a_range, b_range = _FP8_RANGES if p.dtype.is_fp8 else _RANGES.get(p.dtype, _HALF_RANGES)

@@ -40,8 +40,9 @@ class Estimate:
         latency_us += k.multicast_latency_us * np.log2(c.cluster_m * c.cluster_n)
         self.latency_ns = 1e3 * latency_us / (c.stages - 1)
         serial_ns = self._mma_chain_ns() + parts[Term.SERIAL_NS]
-        limits_ns = self.tensor_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns, serial_ns
-        k_tile_ns = rounded_max(k.sm_sharpness, *limits_ns)
+        self.decode_ns = t.ctas_per_sm * parts[Term.DECODE_NS]
+        limits_ns = self.tensor_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns, self.decode_ns
+        k_tile_ns = rounded_max(k.sm_sharpness, *limits_ns, serial_ns)
         overhang_ns = (t.overhang_kb > 0) * self.ingest_ns + t.overhang_kb * k.overhang_kb_ns
         edge_ns = rounded_max(k.sm_sharpness, k_tile_ns, overhang_ns)
         self.edge_us = t.k_tiles * t.overhang_share * (edge_ns - k_tile_ns) / 1e3

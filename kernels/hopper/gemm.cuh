@@ -22,7 +22,7 @@ DEVICE void consume(const Params& params, int warp) {
     const auto pass_turn = [&] {
       if (PINGPONG && lane() == 0) mbarrier_arrive(turn_barrier(consumer ^ 1));
     };
-    MainLoop::multiply(acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
+    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
     if (!scheduler.fixup(acc, warp, tiles_done)) continue;
     ops.run(acc);
   }

@@ -2,13 +2,17 @@
 
 from functools import cache, lru_cache
 
+from tilewright.kernels.formats.floats import FloatDecoder
+from tilewright.kernels.formats.integers import IntegerDecoder
 from tilewright.kernels.hopper.gemm import Gemm
 from tilewright.kernels.hopper.mainloops.block_scaled import BlockScaledMainLoop
+from tilewright.kernels.hopper.mainloops.decoding import DecodingMainLoop
 from tilewright.kernels.hopper.mainloops.pipelined import PipelinedMainLoop
 from tilewright.kernels.hopper.mainloops.promoting import PromotingMainLoop
 from tilewright.kernels.problem import Grouping, Major, Problem
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.loaders.block_scales import BlockScaleLoader
+from tilewright.kernels.tma.loaders.packed import PackedLoader
 from tilewright.kernels.tma.loaders.tma import TmaLoaderA, TmaLoaderB
 from tilewright.kernels.tma.part import Part
 from tilewright.kernels.tma.pipeline import Pipeline
@@ -28,9 +32,12 @@ def why_no_parts(problem: Problem) -> str | None:
 
 @cache
 def parts_for(signature: Signature) -> Selection:
-    loaders = [TmaLoaderB, TmaLoaderA]  # in the order of their loads: a weight is the likelier to come from DRAM
+    # In the order of their loads: a weight is the likelier to come from DRAM.
+    loaders = [PackedLoader if signature.weight_format else TmaLoaderB, TmaLoaderA]
     parts: list[type[Part]] = [Pipeline, SCHEDULERS[signature.grouping], ClusterSplitK, StreamK, *loaders, Gemm]
-    if signature.block_scaled:
+    if signature.weight_format:
+        parts += IntegerDecoder if signature.weight_format.is_integer else FloatDecoder, DecodingMainLoop
+    elif signature.block_scaled:
         parts += BlockScaleLoader, BlockScaledMainLoop
     else:
         parts.append(PromotingMainLoop if signature.promotes_fp8 else PipelinedMainLoop)

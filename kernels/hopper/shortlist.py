@@ -24,6 +24,8 @@ NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a
 class WorkloadClass(StrEnum):
     """What most narrows the choice of tiles."""
 
+    QUANTISED_GATED = "quantised_gated"
+    QUANTISED = "quantised"
     GATED = "gated"
     BLOCK_SCALED = "block_scaled"
     PROMOTED = "promoted"
@@ -38,6 +40,8 @@ class WorkloadClass(StrEnum):
         selection = select(problem)
         signature = selection.signature
         holds = {
+            cls.QUANTISED_GATED: selection.mainloop.decodes and signature.planes > 1,
+            cls.QUANTISED: selection.mainloop.decodes,
             cls.GATED: signature.planes > 1,
             cls.BLOCK_SCALED: selection.mainloop is BlockScaledMainLoop,
             cls.PROMOTED: selection.mainloop.promotes,

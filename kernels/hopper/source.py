@@ -31,3 +31,18 @@ def wgmma_source(atom: MmaAtom, signature: Signature, swap: bool) -> str:
                : "l"({names[0]}), "l"({names[1]}), "r"(int(accumulate)));
 }}
 """
+
+
+@lru_cache(maxsize=1024)
+def wgmma_from_registers_source(atom: MmaAtom, signature: Signature) -> str:
+    """Swapped: a fragment of B is the instruction's first operand. It always accumulates."""
+    count, element = atom.values, _PTX_TYPES.get(signature.dtype, signature.dtype)
+    registers, fragment = (", ".join(f"%{index}" for index in run) for run in (range(count), range(count, count + 4)))
+    bindings = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
+    return f"""DEVICE void wgmma(Acc* acc, const u32* b, u64 a) {{
+  asm volatile("wgmma.mma_async.sync.aligned.{atom.shape}.f32.{element}.{element} {{{registers}}},"
+               " {{{fragment}}}, %{count + 4}, 1, 1, 1, {int(signature.a_major is not Major.K)};"
+               : {bindings}
+               : "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "l"(a));
+}}
+"""

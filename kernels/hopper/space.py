@@ -13,7 +13,7 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.config_array import ConfigArray
 from tilewright.kernels.hopper.correction import predict_us
 from tilewright.kernels.hopper.gemm import WARP_SPECIALISATIONS
-from tilewright.kernels.hopper.mainloops.wgmma import DEPTHS_BYTES
+from tilewright.kernels.hopper.mainloops.from_smem import DEPTHS_BYTES
 from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.rules import why_illegal
 from tilewright.kernels.hopper.shortlist import shortlist
@@ -23,6 +23,7 @@ from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.schedule import band_rows, ceil_div
 from tilewright.kernels.tma.selection import Selection
+from tilewright.kernels.weight_format import BLOCK_DEPTH
 from tilewright.layouts.atoms import WARPGROUP, WGMMA_ROWS
 
 HOPELESS = 2.0  # times the least predicted time
@@ -70,13 +71,14 @@ def _candidates(selection: Selection, gpu: Gpu) -> tuple[list[HopperConfig], Con
 
 def _tiles(selection: Selection) -> Iterator[HopperConfig]:
     signature, depths = selection.signature, selection.mainloop.depths(selection.signature)
+    is_wanted = _suits_decoding if selection.mainloop.decodes else _is_well_proportioned
     for (consumers, ctas_per_sm), pingpong, swap in product(WARP_SPECIALISATIONS, (False, True), (False, True)):
         if pingpong and (consumers != 2 or selection.mainloop.promotes):
             continue
         for (rows, cols), tile_k in product(tile_shapes(1 if pingpong else consumers), depths):
             tile_m, tile_n = (cols, rows) if swap else (rows, cols)
             tile = HopperConfig(tile_m, tile_n, tile_k, 0, consumers, swap, pingpong, ctas_per_sm)
-            if _is_well_proportioned(tile, signature) and (tiling := tiling_of(tile, selection)):
+            if is_wanted(tile, signature) and (tiling := tiling_of(tile, selection)):
                 values = tiling.values // signature.planes
                 stores = [True] * (values <= 2 * FEW_VALUES) + [False] * (values > FEW_VALUES)
                 yield from (replace(tile, direct_store=direct) for direct in stores)
@@ -102,6 +104,20 @@ def _is_well_proportioned(tile: HopperConfig, signature: Signature) -> bool:
         and (not tile.pingpong or rows <= 2 * WGMMA_ROWS)
         # Deep stages save barrier waits where a k-tile is brief. A large tile would get too few of them.
         and (not is_deep or rows + cols <= 3 * WGMMA_ROWS + 32)
+    )
+
+
+def _suits_decoding(tile: HopperConfig, signature: Signature) -> bool:
+    """The same for a quantised weight. Decoding keeps an SM's warps busy, so even a tiny tile has use for several."""
+    own_rows = tile.tile_n // (1 if tile.pingpong else tile.consumers)
+    return (
+        tile.swap
+        and (tile.tile_m % 16 == 0 or tile.tile_m < 32)
+        and own_rows <= 2 * WGMMA_ROWS
+        and (tile.consumers > 1 or tile.tile_m <= 2 * WGMMA_ROWS)
+        and (tile.ctas_per_sm == 1 or tile.tile_m <= WGMMA_ROWS)
+        and (not tile.pingpong or tile.tile_m >= 2 * WGMMA_ROWS)
+        and (tile.tile_k == BLOCK_DEPTH or tile.tile_m <= 32)
     )
 
 

@@ -68,6 +68,7 @@ def _widest(
     for tiling in _exact_tilings(rows, cols, warpgroups, selection.signature.dtype.bytes):
         if (
             _suits(tiling, selection.signature, swap)
+            and selection.mainloop.suits(tiling)
             and tiling.atom.values + WGMMA_REGISTERS <= budget.at_launch
             and selection.registers(tiling, swap) <= budget.consumer
         ):

@@ -48,8 +48,10 @@ class Traffic:
         self.instructions_deep = c.tile_k // (DEPTH_BYTES * 8 // problem.dtype.bits)
         instructions = c.tile_m * c.tile_n // (WGMMA_ROWS * c.atom_cols) * self.instructions_deep
         self.tensor_clocks = instructions * c.atom_cols / 2
-        self.smem_read_kb = instructions * (WGMMA_ROWS + c.atom_cols) * (DEPTH_BYTES / 1e3)
-        a_row_kb, b_row_kb = c.tile_k * (problem.dtype.bits / 8e3), c.tile_k * (problem.b_dtype.bits / 8e3)
+        b_bits = problem.weight_format.stored_bits if problem.weight_format else problem.b_dtype.bits
+        read_rows = WGMMA_ROWS * b_bits / problem.b_dtype.bits + c.atom_cols
+        self.smem_read_kb = instructions * read_rows * (DEPTH_BYTES / 1e3)
+        a_row_kb, b_row_kb = c.tile_k * (problem.dtype.bits / 8e3), c.tile_k * (b_bits / 8e3)
         a_kb, b_kb = np.minimum(c.tile_m, problem.m) * a_row_kb, c.tile_n * b_row_kb
         self.stage_kb = a_kb + b_kb
 
@@ -77,7 +79,7 @@ class Traffic:
         self.elements = rows * problem.n
         self.written_mb = problem.out_dtype.size_bytes(self.elements) * problem.epilogue.outputs / 1e6
         self.a_mb = problem.dtype.size_bytes(rows * problem.k) / 1e6
-        self.b_mb = problem.b_dtype.size_bytes(problem.batch * n * problem.k) / 1e6
+        self.b_mb = problem.batch * n * problem.k * b_bits / 8e6
         matrices = [given.dtype for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX]
         self.inputs_mb = sum(dtype.size_bytes(self.elements) for dtype in matrices) / 1e6
         self.shared_mb = self.a_mb * (1 - 1 / s.tiles_n) + self.b_mb * (1 - 1 / s.tiles_m)

@@ -36,6 +36,8 @@ class Portable(Family[PortableConfig]):
             return f"no instruction multiplies {a} by {b}"
         if (a.is_fp8 or problem.out_dtype.is_fp8) and gpu.capability < FIRST_FP8_CAPABILITY:
             return f"FP8 needs sm_{FIRST_FP8_CAPABILITY} or later, not sm_{gpu.capability}"
+        if problem.weight_format:
+            return "its main loop does not decode quantised weights"
         if problem.block_scaled:
             return "its main loop does not apply block scales"
         return None

@@ -25,6 +25,8 @@ class CostConstants:
     multicast_latency_us: float
     issue_ns: float
     scale_copy_ns: float
+    block_copy_ns: float
+    decode_op_ns: float  # of one instruction of a warpgroup
     wgmma_latency_ns: float
     promotion_drain_ns: float
     promotion_value_ns: float

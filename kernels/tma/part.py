@@ -51,6 +51,7 @@ class Term(Enum):
 
     ISSUE_NS = auto()  # what the producer warpgroup takes for a k-tile
     SERIAL_NS = auto()  # what a consumer takes for a k-tile, beside its MMAs
+    DECODE_NS = auto()  # what an SM's arithmetic units take to decode a k-tile
     VALUE_NS = auto()  # what the epilogue takes for each of a thread's values
     FIXUP_US = auto()  # adding up a split of K, in the busiest CTA
 
@@ -148,6 +149,7 @@ class Part:
 class MainLoop(Part):
     kind = Kind.MAINLOOP
     promotes = False  # it waits for each k-tile's MMAs, whose second set of accumulators leaves few registers
+    decodes = False  # it brings B to the MMAs through registers, from a packed weight
 
     @classmethod
     def depths(cls, signature: Signature) -> list[int]:
@@ -158,6 +160,10 @@ class MainLoop(Part):
     def loaded_majors(cls, signature: Signature) -> tuple[Major, Major]:
         """How it wants A and B in shared memory. An operand that lies otherwise is repacked."""
         raise NotImplementedError
+
+    @classmethod
+    def suits(cls, tiling: Tiling) -> bool:
+        return True
 
 
 def first_broken(rules: Rules) -> str | None:

@@ -127,6 +127,21 @@ DEVICE void tma_load_multicast(u32 target, u32 barrier, const TensorMap& map, in
                :: "r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "h"(ranks) : "memory");
 }
 
+// Contiguous bytes need no tensor map. Addresses and sizes are multiples of 16.
+DEVICE void bulk_prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+
+DEVICE void bulk_load(u32 target, u32 barrier, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];"
+               :: "r"(target), "r"(barrier), "l"(source), "r"(bytes) : "memory");
+}
+
+DEVICE void bulk_load_multicast(u32 target, u32 barrier, const void* source, int bytes, u16 ranks) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2], %3, [%1], %4;"
+               :: "r"(target), "r"(barrier), "l"(source), "r"(bytes), "h"(ranks) : "memory");
+}
+
 DEVICE void tma_store(u32 source, const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
                :: "r"(source), "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");

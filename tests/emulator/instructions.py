@@ -34,6 +34,7 @@ _INSTRUCTIONS = {
     rf"setp.lt.{_INTEGER} r,r,r": "{0} = {type}({1}) < {type}({2})",
     rf"add.{_INTEGER} r,r,r": "{0} = {1} + {2}",
     r"prmt.b32 r,r,r,r": "{0} = __byte_perm({1}, {2}, {3})",
+    r"lop3.b32 r,r,r,r,r": "{0} = lop3({1}, {2}, {3}, {4})",
     r"bra r": "goto {0}",
     r"trap": "__trap()",
     # Numbers
@@ -41,6 +42,8 @@ _INSTRUCTIONS = {
     r"cvt.rn.(?P<type>bf16|f16).f32 r,r": "{0} = narrow(Type::{type}, real({1}))",
     r"cvt.rn.(?P<type>bf16|f16)x2.f32 r,r,r": "{0} = narrow_pair(Type::{type}, real({1}), real({2}))",
     r"cvt.rn.satfinite.(?P<type>e4m3|e5m2)x2.f32 r,r,r": "{0} = narrow_pair(Type::{type}, real({1}), real({2}))",
+    r"mul.rn.(?P<type>bf16|f16)x2 r,r,r": "{0} = multiply_pairs(Type::{type}, {1}, {2})",
+    r"sub.rn.(?P<type>bf16|f16)x2 r,r,r": "{0} = subtract_pairs(Type::{type}, {1}, {2})",
     r"cvt.rna.tf32.f32 r,r": "{0} = round_to_tf32({1})",
     r"ex2.approx.f32 r,r": "{0} = bits(::exp2f(real({1})))",
     r"lg2.approx.f32 r,r": "{0} = bits(::log2f(real({1})))",
@@ -79,6 +82,7 @@ _INSTRUCTIONS = {
     r"cp.async.bulk.shared(_cluster)?.(?P<space>global|shared) a,a,r,a": (
         "bulk_load({0}, Space::{space}, {1}, {2}, {3})"
     ),
+    r"cp.async.bulk.shared_cluster.global.multicast_cluster a,a,r,a,r": "bulk_multicast({0}, {1}, {2}, {3}, {4})",
     r"cp.async.bulk.commit_group": "bulk_commit()",
     r"cp.async.bulk.wait_group(?P<read>.read)? r": "bulk_wait({0}, {read})",
     r"st.async.shared_cluster.[bufs](?P<bits>\d+) a,r,a": "st_async({0}, {bits} / 8, {{&{1}}}, {2})",

@@ -10,6 +10,7 @@ from itertools import count, islice
 import numpy as np
 
 from tilewright.kernels.problem import Major, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads import read_workloads
 from tilewright.tuner.workloads.fusions import with_fusion
 
@@ -19,6 +20,7 @@ MOST_WEIGHTS = 150e6  # elements
 SIDE_STEP = 128
 BRIEF_FLOPS = 3e11  # a longer call teaches no more, and takes longer to time
 LADDERS = ((4, MOST_ROWS, 48), (200, MOST_ROWS, 40))  # of M. In the second, how tiles fill the waves decides
+WEIGHT_FORMATS = ("int4-g128", "int4-g128", "int4-g128-zp", "mxfp4-g32", "nvfp4-g16", "int8", "fp8-g128")
 
 
 def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
@@ -71,6 +73,10 @@ def untuned_problems() -> list[Problem]:
         *(replace(it.with_m(it.m + -it.m % 8), a_major=Major.M, b_major=Major.N) for it in islice(tall, 8)),
         *(with_fusion(it, name) for name in ("bias", "gated_silu") for it in islice(tall, 5)),
     ]
+
+
+def quantised_somehow(problem: Problem) -> Problem:
+    return replace(problem, weight_format=WeightFormat.parse(random.Random(str(problem)).choice(WEIGHT_FORMATS)))
 
 
 def _rounded(size: int, bits: int) -> int:

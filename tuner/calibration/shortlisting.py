@@ -14,7 +14,7 @@ from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, WorkloadClass, entry_of
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
-from tilewright.tuner.calibration.problems import random_problems
+from tilewright.tuner.calibration.problems import quantised_somehow, random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
 MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs at most 32
@@ -36,6 +36,8 @@ def _fused_somehow(problem: Problem) -> Problem:
 
 
 VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
+    WorkloadClass.QUANTISED: quantised_somehow,
+    WorkloadClass.QUANTISED_GATED: lambda problem: with_fusion(quantised_somehow(problem), "gated_silu"),
     WorkloadClass.FUSED: _fused_somehow,
     WorkloadClass.TRANSPOSED: lambda problem: replace(problem, b_major=Major.N),
     WorkloadClass.GATED: lambda problem: with_fusion(problem, "gated_silu"),

@@ -1,8 +1,8 @@
 // One k-tile's wgmmas stay in flight while the next k-tile's are issued.
 struct PipelinedMainLoop {
   template <class AfterKTile, class Issued>
-  static DEVICE void multiply(Accumulators& acc, PipelineState& pipeline, const WorkTile& work, int warpgroup,
-                              AfterKTile after_k_tile, Issued issued) {
+  static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,
+                              int warpgroup, AfterKTile after_k_tile, Issued issued) {
 #if __CUDACC_VER_MAJOR__ == 12  // its ptxas serialises wgmmas whose accumulators start undefined, though they overwrite them
     UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
 #endif

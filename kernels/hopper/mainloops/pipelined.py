@@ -1,7 +1,7 @@
 """The main loop that accumulates all of K inside the tensor cores."""
 
-from tilewright.kernels.hopper.mainloops.wgmma import WgmmaMainLoop
+from tilewright.kernels.hopper.mainloops.from_smem import SmemMainLoop
 
 
-class PipelinedMainLoop(WgmmaMainLoop):
+class PipelinedMainLoop(SmemMainLoop):
     device_type = "PipelinedMainLoop"

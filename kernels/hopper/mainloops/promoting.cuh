@@ -7,8 +7,8 @@ struct PlainPromotion {
 
 template <class Promotion> struct PromotingMainLoop {
   template <class AfterKTile, class Issued>
-  static DEVICE void multiply(Accumulators& acc, PipelineState& pipeline, const WorkTile& work, int warpgroup,
-                              AfterKTile after_k_tile, Issued issued) {
+  static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,
+                              int warpgroup, AfterKTile after_k_tile, Issued issued) {
     UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
     NO_UNROLL for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, pipeline.advance()) {
       pipeline.wait_until_full();

@@ -1,6 +1,6 @@
 """The main loop of accurate FP8: each k-tile's product is promoted into fp32 accumulators."""
 
-from tilewright.kernels.hopper.mainloops.wgmma import WgmmaMainLoop
+from tilewright.kernels.hopper.mainloops.from_smem import SmemMainLoop
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.config import TmaConfig
 from tilewright.kernels.tma.cost_constants import CostConstants
@@ -11,7 +11,7 @@ from tilewright.layouts.tiling import Tiling
 PROMOTION_INTERVAL = 128  # of K. The error of wgmma's short accumulator grows with it
 
 
-class PromotingMainLoop(WgmmaMainLoop):
+class PromotingMainLoop(SmemMainLoop):
     device_type = "PromotingMainLoop<PlainPromotion>"
     promotes = True
 

@@ -56,6 +56,12 @@ void deliver(Cta& cta, b32 to, b32 alignment, const std::vector<b8>& data, b32 b
   });
 }
 
+void multicast(b32 to, b32 alignment, const std::vector<b8>& data, b32 barrier, b32 ranks) {
+  if (!ranks || ranks >> kernel.cluster) fail("the mask %#x does not fit a cluster of %u", ranks, kernel.cluster);
+  for (Cta* cta : self->cta->cluster->ctas)
+    if (ranks >> cta->rank & 1) deliver(*cta, to, alignment, data, barrier);
+}
+
 Cta& common_owner(b32 to, b32 barrier) {
   if ((to ^ barrier) >> RANK_SHIFT) fail("a copy's destination and its mbarrier are in different CTAs");
   return owner(Space::shared_cluster, to);
@@ -97,7 +103,6 @@ void tma_load(b32 to, b64 map, Registers coordinates, b32 barrier) {
 
 void tma_multicast(b32 to, b64 map_address, Registers coordinates, b32 barrier, b32 ranks) {
   const TensorMap& map = checked_map(map_address, coordinates);
-  if (!ranks || ranks >> kernel.cluster) fail("the mask %#x does not fit a cluster of %u", ranks, kernel.cluster);
   shared_bytes(*self->cta, to, map.box_bytes(), tile_alignment(map));
   std::vector<b8> data(map.box_bytes());
   walk_box(map, coordinates, to, [&](b32 offset, b64 address, b32 bytes) {
@@ -105,8 +110,7 @@ void tma_multicast(b32 to, b64 map_address, Registers coordinates, b32 barrier, 
   });
   if (map.rounds_to_tf32)
     for (size_t at = 0; at < data.size(); at += 4) (b32&)data[at] = round_to_tf32((b32&)data[at]);
-  for (Cta* cta : self->cta->cluster->ctas)
-    if (ranks >> cta->rank & 1) deliver(*cta, to, 128, data, barrier);
+  multicast(to, 128, data, barrier, ranks);
 }
 
 void prefetch_map(b64 map) { map_at(map); }
@@ -147,6 +151,12 @@ void bulk_load(b32 to, Space space, b64 from, b32 bytes, b32 barrier) {
   for (b32 offset = 0; !global && offset < bytes; offset += 16)
     if (!is_fenced(source + offset)) fail("a bulk copy reads an ordinary store with no fence.proxy.async between them");
   deliver(common_owner(to, barrier), to, 16, {source, source + bytes}, barrier);
+}
+
+void bulk_multicast(b32 to, b64 from, b32 bytes, b32 barrier, b32 ranks) {
+  if (bytes % 16) fail("a bulk copy of %u bytes is not a multiple of 16", bytes);
+  const b8* source = global_bytes(from, bytes, 16);
+  multicast(to, 16, {source, source + bytes}, barrier, ranks);
 }
 
 void st_async(b32 to, int bytes, Registers from, b32 barrier) {

@@ -56,6 +56,23 @@ b32 narrow(Type type, float value) {
 }
 
 b32 narrow_pair(Type type, float high, float low) { return narrow(type, high) << 8 * bytes_of(type) | narrow(type, low); }
+
+// A float has over twice their bits, so rounding to it first changes nothing.
+b32 multiply_pairs(Type type, b32 a, b32 b) {
+  return narrow_pair(type, widen(type, a >> 16) * widen(type, b >> 16), widen(type, b16(a)) * widen(type, b16(b)));
+}
+
+b32 subtract_pairs(Type type, b32 a, b32 b) {
+  return narrow_pair(type, widen(type, a >> 16) - widen(type, b >> 16), widen(type, b16(a)) - widen(type, b16(b)));
+}
+
+b32 lop3(b32 a, b32 b, b32 c, b32 table) {
+  b32 result = 0;
+  for (int row = 0; row < 8; ++row)
+    if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  return result;
+}
+
 b32 round_to_tf32(b32 code) { return std::isnan(real(code)) ? 0x7FFFE000 : (code + 0x1000) & ~0x1FFFu; }
 float keeping_nan(float (*choose)(float, float), float a, float b) { return std::isunordered(a, b) ? NAN : choose(a, b); }
 

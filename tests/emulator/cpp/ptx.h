@@ -38,6 +38,8 @@ float real(b32 bits);
 float widen(Type type, b32 bits);
 b32 narrow(Type type, float value);
 b32 narrow_pair(Type type, float high, float low);
+b32 multiply_pairs(Type type, b32 a, b32 b), subtract_pairs(Type type, b32 a, b32 b);
+b32 lop3(b32 a, b32 b, b32 c, b32 table);
 b32 round_to_tf32(b32 bits);
 float keeping_nan(float (*choose)(float, float), float a, float b);
 b64 join(int bytes, Registers parts);
@@ -77,6 +79,7 @@ void tma_store(b64 map, Registers coordinates, b32 from);
 void tma_prefetch(b64 map, Registers coordinates);
 void prefetch_map(b64 map);
 void bulk_load(b32 to, Space space, b64 from, b32 bytes, b32 barrier);
+void bulk_multicast(b32 to, b64 from, b32 bytes, b32 barrier, b32 ranks);
 void bulk_commit(), bulk_wait(b32 groups_left, bool only_reads);
 void st_async(b32 to, int bytes, Registers from, b32 barrier);
 

@@ -1,0 +1,54 @@
+// The weight is wgmma's register operand. A step's fragments are decoded while the step before is multiplied, so two
+// sets of them are in use.
+struct DecodingMainLoop {
+  template <class AfterKTile, class Issued>
+  static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,
+                              int warpgroup, AfterKTile after_k_tile, Issued issued) {
+    float row_scales[ATOMS][2];
+    UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
+      const int plane = atom / (ATOMS / PLANES), strip = atom_n(warpgroup, atom % (ATOMS / PLANES)) / STRIP_ROWS;
+      const float* scales = reinterpret_cast<const float*>(strip_address(params, work, plane, strip));
+      UNROLL for (int row = 0; row < 2; ++row) row_scales[atom][row] = scales[thread_n(warpgroup_thread()) + value_n(2 * row)];
+    }
+    UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = 0;
+
+    int k_tile = work.first_k_tile;
+    u32 previous = 0;
+    NO_UNROLL do {
+      pipeline.wait_until_full();
+      multiply_stage(acc, pipeline.stage, warpgroup, [&] {
+        if (k_tile > work.first_k_tile) release_stage(previous);
+      });
+      previous = pipeline.stage;
+      pipeline.advance();
+      after_k_tile(k_tile);
+    } while (++k_tile < work.end_k_tile);
+    issued();
+    wgmma_wait<0>();
+    UNROLL for (int v = 0; v < VALUES; ++v) fence_operand(acc[v]);
+    release_stage(previous);
+    UNROLL for (int v = 0; v < VALUES; ++v)
+      acc[v] *= row_scales[v / ATOM_VALUES][value_n(v % ATOM_VALUES) > 0] * Decoder::ROW_FACTOR;
+  }
+
+ private:
+  // It calls `retired()` once the last wgmmas of the stage before have ended.
+  template <class Retired> static DEVICE void multiply_stage(Accumulators& acc, u32 stage, int warpgroup, Retired retired) {
+    u64 a = smem_descriptor<SmemA>(shared_address(a_tile_at(stage)), 0, 0, 0);
+    asm("" : "+l"(a));  // or the compiler builds each instruction's descriptor afresh, in twice the instructions
+    UNROLL for (int index = 0; index < STAGE_BLOCKS * ATOMS; ++index) {
+      const int block = index / ATOMS, atom = index % ATOMS;
+      const Decoder decoder(shared_memory + block_at(stage, atom_n(warpgroup, atom) / STRIP_ROWS, block));
+      UNROLL for (int first = 0; first < BLOCK_DEPTH / ATOM_K; first += STEP) {
+        u32 fragments[4 * STEP];
+        UNROLL for (int i = 0; i < 4 * STEP; ++i) fence_operand(fragments[i] = decoder.decode(4 * first + i));
+        wgmma_fence();
+        UNROLL for (int i = 0; i < STEP; ++i)
+          wgmma(acc + atom * ATOM_VALUES, fragments + 4 * i, a + SmemA::offset(0, block * BLOCK_DEPTH + (first + i) * ATOM_K) / 16);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (index == 0 && first == 0) retired();
+      }
+    }
+  }
+};
