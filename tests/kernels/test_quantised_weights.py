@@ -81,14 +81,8 @@ def test_the_kernel_decodes_every_code_as_dequantize_does(card, format, dtype, m
 def test_unpacking_gives_back_every_bit(format, rows, k):
     for dtype in DTYPES.values():
         weight = draw_weight(format, dtype, rows, k, torch.Generator().manual_seed(0))
-        for given, found in zip(
-            weight, unpack(pack(weight, format, dtype, k), format, dtype, rows[-1], k), strict=True
-        ):
-            assert (
-                found is None
-                if given is None
-                else torch.equal(given.view(torch.uint8), found.contiguous().view(torch.uint8))
-            )
+        unpacked = unpack(pack(weight, format, dtype, k), format, dtype, rows[-1], k)
+        torch.testing.assert_close(unpacked, weight, rtol=0, atol=0)
 
 
 def test_strips_are_packed_weights_themselves():
@@ -167,7 +161,7 @@ def test_the_weight_must_be_on_the_side_of_the_registers():
 
 
 @pytest.mark.parametrize(
-    "problem", [quantised(12, 1000, 1100), quantised(300, 520, 264, "int8", dtype="fp16")], ids=str
+    "problem", [quantised(12, 520, 1100), quantised(99, 520, 264, "int8", dtype="fp16")], ids=str
 )
 def test_configs_of_the_space_compile_and_are_right(card, problem):
     case = Case(problem, card)

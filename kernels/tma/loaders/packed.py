@@ -1,6 +1,7 @@
 """The loader of a packed weight. A block is contiguous, so it comes by one bulk copy, with its scales."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.formats.decoder import format_of
@@ -73,6 +74,4 @@ def _blocks(c: Configs) -> Counts:
 def _rows(call: Call, slot: str) -> MatrixView:
     """The weight as a row of bytes for each of N. Only the stride of its batch is the caller's to choose."""
     view = call.views[slot].transposed()
-    return MatrixView(
-        view.address, view.dtype, view.matrices, view.rows, view.cols, view.strides._replace(row=view.cols)
-    )
+    return replace(view, strides=view.strides._replace(row=view.cols))
