@@ -1,19 +1,23 @@
 """A problem's operands as data: the role of each, its format, and the axes that it varies along."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.program import InputKind
+from tilewright.kernels.epilogue.operations import PARTIAL_SUM_COLS, Reduction
+from tilewright.kernels.epilogue.program import IDENTITY, MAX_OUTPUTS, InputKind
 from tilewright.kernels.problem import ALIGNMENT_BYTES, SCALE_BLOCK, Grouping, Major, Problem
+from tilewright.kernels.signature import Signature
 from tilewright.kernels.weight_format import padded_rows
 
 B_SLOTS = ("b", "b_up")  # one for each product of a dual GEMM
-OUT_SLOTS = ("out", "out2")  # one for each output of the epilogue; both have the problem's `out_dtype`
+OUT_SLOTS = ("out", *(f"out{number}" for number in range(2, MAX_OUTPUTS + 1)))  # one for each output of the epilogue
 WORKSPACE = "workspace"
+
+T = TypeVar("T")
 
 
 class Role(StrEnum):
@@ -48,6 +52,7 @@ MATRIX_AXES: dict[Role, tuple[Axis | None, Axis]] = {
     Role.OFFSETS: (None, BATCH),
     Role.INPUT: (M, N),
 }
+TOTALLED_AXES = (M, Axis("k", PARTIAL_SUM_COLS))  # of an input that holds partial sums
 FIXED_DTYPES = {Role.SCALE_A: DType.FP32, Role.SCALE_B: DType.FP32, Role.OFFSETS: DType.INT32}
 # Groups cut an axis of these operands, so they have no batch of their own.
 _CUT_BY = {
@@ -94,21 +99,67 @@ def input_slot(index: int) -> str:
     return f"in{index}"
 
 
+def sibling_slot(slot: str, sibling: int) -> str:
+    """Siblings share only A."""
+    return f"{slot}_{sibling}" if sibling and slot != "a" else slot
+
+
+def b_slots(problem: Problem | Signature) -> list[str]:
+    """One for each plane, or for each sibling."""
+    return _of_siblings(B_SLOTS[: problem.planes], problem)
+
+
+def out_slots(problem: Problem | Signature) -> list[str]:
+    """Sibling by sibling."""
+    return _of_siblings(OUT_SLOTS[: problem.epilogue.outputs], problem)
+
+
+def stored_slots(problem: Problem | Signature) -> list[str]:
+    """Of the outputs that are whole matrices."""
+    return _of_siblings([OUT_SLOTS[index] for index in problem.epilogue.stored], problem)
+
+
+def _of_siblings(slots: Sequence[str], problem: Problem | Signature) -> list[str]:
+    return [sibling_slot(slot, sibling) for sibling in range(problem.sibling_count) for slot in slots]
+
+
+def own_operands(by_slot: Mapping[str, T], problem: Problem, sibling: int) -> dict[str, T]:
+    """One sibling's entries, under the slots of a problem of its own."""
+    slots = {slot: sibling_slot(slot, sibling) for slot in operands(problem.split()[sibling])}
+    return {slot: by_slot[name] for slot, name in slots.items() if name in by_slot}
+
+
+def output_axes(reduction: Reduction | None) -> tuple[Axis | None, Axis | None]:
+    """Of an output's rows and columns."""
+    if reduction is None:
+        return M, N
+    return (M, Axis("n", reduction.block) if reduction.block else None) if reduction.of_rows else (None, N)
+
+
 def operands(problem: Problem) -> dict[str, TensorSpec | None]:
     """Every slot, in the order in which a launch takes them. A number passed by value is None."""
-    p = problem
+    p, program = problem, problem.epilogue
+    if p.siblings:
+        each = enumerate(map(operands, p.split()))
+        return {sibling_slot(slot, sibling): spec for sibling, own in each for slot, spec in own.items()}
     specs: dict[str, TensorSpec | None] = {"a": _spec(p, Role.A, p.dtype, p.a_major is Major.K, p.a_aligned)}
     b = _packed_spec(p) if p.weight_format else _spec(p, Role.B, p.b_dtype, p.b_major is Major.N, p.b_aligned)
     specs |= dict.fromkeys(B_SLOTS[: p.planes], b)
-    specs |= dict.fromkeys(OUT_SLOTS[: p.epilogue.outputs], _spec(p, Role.OUT, p.out_dtype, True, p.out_aligned))
+    for slot, (_, reduction, _), dtype in zip(
+        OUT_SLOTS, program.writes, program.dtypes(p.dtype, p.out_dtype), strict=False
+    ):
+        aligned = None if reduction else p.out_aligned
+        specs[slot] = _spec(p, Role.OUT, dtype, True, aligned, sides=output_axes(reduction))
     for role in (Role.SCALE_A, Role.SCALE_B) if p.block_scaled else ():
         specs[role.value] = _spec(p, role, FIXED_DTYPES[role], row_major=False)
     if p.grouping is not Grouping.NONE:
         specs["offsets"] = _spec(p, Role.OFFSETS, FIXED_DTYPES[Role.OFFSETS], varies=(False, True, True))
-    for index, given in enumerate(p.epilogue.inputs):
+    periods, totalled = program.periods, program.totalled
+    for slot, given in zip(program.input_names, program.inputs, strict=True):
         varies = (given.batched, given.kind.has_rows, given.kind.has_cols)
-        is_number = given.kind is InputKind.NUMBER
-        specs[input_slot(index)] = None if is_number else _spec(p, Role.INPUT, given.dtype, varies=varies)
+        as_wide = replace(p, n=periods[slot], epilogue=IDENTITY) if slot in periods else p
+        spec = _spec(as_wide, Role.INPUT, given.dtype, varies=varies, sides=TOTALLED_AXES if slot in totalled else None)
+        specs[slot] = None if given.kind is InputKind.NUMBER else spec
     return specs
 
 
@@ -131,9 +182,10 @@ def _spec(
     row_major: bool = True,
     aligned: bool | None = None,
     varies: tuple[bool, bool, bool] = (True, True, True),
+    sides: tuple[Axis | None, Axis | None] | None = None,
 ) -> TensorSpec:
     """Dense, but for the least padding that makes it as aligned or unaligned as asked."""
-    possible = (None if role in _CUT_BY[problem.grouping] else BATCH, *MATRIX_AXES[role])
+    possible = (None if role in _CUT_BY[problem.grouping] else BATCH, *(sides or MATRIX_AXES[role]))
     axes = tuple([axis if kept else None for axis, kept in zip(possible, varies, strict=True)])
     batch, rows, cols = [axis.elements(getattr(problem, axis.extent)) if axis else 1 for axis in axes]
     pitch, lines = (cols, rows) if row_major else (rows, cols)

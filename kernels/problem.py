@@ -1,7 +1,9 @@
 """A problem is everything about a call that may change which kernel is best: the key of memory and disk alike."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
+from operator import index
 from typing import Any, Self
 
 from tilewright.kernels.dtypes import DType
@@ -12,6 +14,7 @@ from tilewright.kernels.weight_format import WeightFormat
 MAX_EXTENT = 2**31 - 1024  # kernels index each axis with an int, up to a tile past its end
 ALIGNMENT_BYTES = 16  # what TMA and 16-byte copies ask of addresses and strides
 SCALE_BLOCK = 128
+MAX_SIBLINGS = 4
 
 
 class Major(StrEnum):
@@ -43,6 +46,7 @@ class Problem:
     An operand is aligned when its major stride is 1 and its address and other strides are multiples of 16 bytes; an
     unaligned one may have any strides. An aligned output is row-major, and its rows are whole multiples of 16 bytes.
     Scales per tensor, row and column are inputs of the epilogue. A gated epilogue reads two products, each N wide.
+    Siblings are products of one A that share the epilogue's program. Each has its own B, inputs and outputs.
     """
 
     m: int
@@ -62,6 +66,7 @@ class Problem:
     grouping: Grouping = Grouping.NONE
     epilogue: Program = IDENTITY
     weight_format: WeightFormat | None = None  # B is packed in this format, and decodes to `b_dtype`
+    siblings: tuple[int, ...] = ()  # each one's N, if there are several. They add up to `n`
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -72,6 +77,16 @@ class Problem:
             raise ArgumentError("Expected a_major to be k or m, but got n.")
         if self.b_major is Major.M:
             raise ArgumentError("Expected b_major to be k or n, but got m.")
+        if self.siblings:
+            if not 2 <= len(self.siblings) <= MAX_SIBLINGS or min(self.siblings) < 1 or sum(self.siblings) != self.n:
+                raise ShapeError(
+                    f"Expected 2 to {MAX_SIBLINGS} siblings that add up to {self.n}, but got {self.siblings}."
+                )
+            if self.planes > 1 or self.block_scaled or self.grouping is not Grouping.NONE:
+                raise ArgumentError("Expected siblings with no gate, groups or block scales.")
+        if not self.epilogue.is_basic:
+            for n in self.widths:
+                self.epilogue.check_extents(self.m, n, self.grouping is Grouping.M)
 
     @classmethod
     def of(
@@ -80,11 +95,18 @@ class Problem:
         """The problem that dense operands of this shape pose; `rest` sets any other field."""
         a_type = DType(dtype)
         b_type, out_type = DType(rest.pop("b_dtype", a_type)), DType(rest.pop("out_dtype", a_type.product))
+        widths, stored = rest.get("siblings") or (n,), [out_type]
+        if program := rest.get("epilogue"):
+            stored = [program.dtypes(a_type, out_type)[place] for place in program.stored]
+
+        def are_aligned(lines: Iterable[int], *dtypes: DType) -> bool:
+            return all(line * dtype.bytes % ALIGNMENT_BYTES == 0 for line in lines for dtype in dtypes)
+
         dense: dict[str, Any] = {
             "batch": 1,
-            "a_aligned": (k if a_major == Major.K else m) * a_type.bytes % ALIGNMENT_BYTES == 0,
-            "b_aligned": (k if b_major == Major.K else n) * b_type.bytes % ALIGNMENT_BYTES == 0,
-            "out_aligned": n * out_type.bytes % ALIGNMENT_BYTES == 0,
+            "a_aligned": are_aligned([k if a_major == Major.K else m], a_type),
+            "b_aligned": are_aligned([k] if b_major == Major.K else widths, b_type),
+            "out_aligned": are_aligned(widths, *stored),
         }
         dense["b_aligned"] |= rest.get("weight_format") is not None  # packing pads it
         types: dict[str, Any] = {"dtype": a_type, "b_dtype": b_type, "out_dtype": out_type}
@@ -99,6 +121,19 @@ class Problem:
         return self.epilogue.accumulators
 
     @property
+    def widths(self) -> tuple[int, ...]:
+        """The N of each sibling, or of the only product."""
+        return self.siblings or (self.n,)
+
+    @property
+    def sibling_count(self) -> int:
+        return len(self.siblings) or 1
+
+    def split(self) -> list[Self]:
+        """Each sibling as a problem of its own."""
+        return [replace(self, n=n, siblings=()) for n in self.siblings] or [self]
+
+    @property
     def flops(self) -> int:
         products = self.batch if self.grouping is Grouping.NONE else 1
         return 2 * products * self.planes * self.m * self.n * self.k
@@ -106,13 +141,13 @@ class Problem:
     def to_json(self) -> dict[str, Any]:
         """A field that format 1 began without is left out at its default, so that every key stays as it was."""
         data = {field.name: getattr(self, field.name) for field in fields(self)} | {"epilogue": self.epilogue.to_json()}
-        weight_format = data.pop("weight_format")
-        return data | ({"weight_format": str(weight_format)} if weight_format else {})
+        later: dict[str, Any] = {"weight_format": str, "siblings": list}
+        return data | {name: write(value) for name, write in later.items() if (value := data.pop(name))}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         readers: dict[str, Any] = {"precision": Precision, "grouping": Grouping, "epilogue": Program.from_json}
-        readers["weight_format"] = WeightFormat.parse
+        readers |= {"weight_format": WeightFormat.parse, "siblings": lambda widths: tuple(map(index, widths))}
         return cls.of(**(data | {name: read(data[name]) for name, read in readers.items() if name in data}))
 
     def __str__(self) -> str:
@@ -125,6 +160,7 @@ class Problem:
             "unaligned": not (self.a_aligned and self.b_aligned and self.out_aligned),
             str(self.precision): self.precision is not Precision.FULL,
             f"weight={self.weight_format}": self.weight_format is not None,
+            f"siblings={'+'.join(map(str, self.siblings))}": bool(self.siblings),
             "block-scaled": self.block_scaled,
             f"grouped-{self.grouping}": self.grouping is not Grouping.NONE,
             f"epilogue={self.epilogue}": self.epilogue != IDENTITY,

@@ -25,6 +25,7 @@ class Signature(NamedTuple):
     grouping: Grouping
     epilogue: Program
     weight_format: WeightFormat | None
+    sibling_count: int
 
     @staticmethod
     def of(problem: Problem) -> "Signature":

@@ -20,7 +20,7 @@ from tilewright.kernels.errors import (
     TilewrightError,
     UnsupportedError,
 )
-from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear
+from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear, sibling_linear
 from tilewright.operators.counters import stats
 from tilewright.operators.inspection import explain, get_operators
 from tilewright.operators.override import enable
@@ -56,5 +56,6 @@ __all__ = [
     "math",
     "options",
     "patch",
+    "sibling_linear",
     "stats",
 ]

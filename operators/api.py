@@ -1,14 +1,16 @@
 """The products that users call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tilewright.kernels.arguments.keywords import CallKey, activation_name, split_keywords
+from tilewright.kernels.arguments.keywords import CallKey, activation_name, split_keywords, split_siblings
 from tilewright.kernels.config import Config
 from tilewright.kernels.epilogue.function import Epilogue
 from tilewright.kernels.epilogue.trace import Activation
 from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.problem import MAX_SIBLINGS
 from tilewright.operators.call import run
 
 Array = Any  # a tensor, or anything with DLPack
@@ -70,6 +72,30 @@ def gated_linear(x: Array, weight: Array, *, activation: Activation | str | None
     names, values = (("a", "b", "b_up"), (x, *weight)) if is_pair else (("a", "b"), (x, weight))
     name = None if activation is None else activation_name(activation)
     return run(CallKey(names, name, gated=True, weight_layout=True), values)
+
+
+def sibling_linear(
+    x: Array,
+    weights: Sequence[Array],
+    biases: Sequence[Array | None] | None = None,
+    *,
+    activation: Activation | str | None = None,
+    epilogue: Epilogue | None = None,
+) -> tuple[Any, ...]:
+    """`epilogue(activation(x @ weight.T + bias))` for each of two to four weights of any heights, in one kernel.
+
+    An input of the epilogue that is bound to a tuple has an entry for each weight, and any other is shared.
+    It returns a result for each weight: a tensor, or a tuple if the epilogue returns several.
+    """
+    if not isinstance(weights, (tuple, list)) or not 2 <= len(weights) <= MAX_SIBLINGS:
+        got = len(weights) if isinstance(weights, (tuple, list)) else f"a {type(weights).__name__}"
+        raise ArgumentError(f"Expected a list of 2 to {MAX_SIBLINGS} weights, but got {got}.")
+    if isinstance(biases, (tuple, list)):
+        present = [bias for bias in biases if bias is not None]
+        biases = [present[0].new_zeros(()) if bias is None else bias for bias in biases] if present else None
+    flat = run(*split_siblings(x, list(weights), biases, activation, epilogue))
+    each = len(flat) // len(weights)
+    return flat if each == 1 else tuple([flat[first : first + each] for first in range(0, len(flat), each)])
 
 
 def grouped_gemm(a: Array, b: Array, offsets: Array | None, **like_gemm: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.keywords import CallKey
+from tilewright.kernels.arguments.keywords import B_NAMES, CallKey
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.operands import Role
 from tilewright.operators import autograd, counters, custom_op, fallback, prepare, settings
@@ -50,7 +50,7 @@ def autocast(call_key: CallKey, values: tuple[Any, ...]) -> tuple[Any, ...]:
     device_type = values[0].device.type
     if "out" in call_key.names or device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return values
-    dtype, count = torch.get_autocast_dtype(device_type), 3 if "b_up" in call_key.names else 2
+    dtype, count = torch.get_autocast_dtype(device_type), 1 + len([name for name in call_key.names if name in B_NAMES])
     return (*[each.to(dtype) if each.dtype in _AUTOCAST_DTYPES else each for each in values[:count]], *values[count:])
 
 

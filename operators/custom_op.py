@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from wrapt import when_imported
 
+from tilewright.kernels.arguments.batching import common_out
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.keywords import CallKey, bind
+from tilewright.kernels.arguments.keywords import B_NAMES, CallKey, bind
 from tilewright.kernels.arguments.shapes import result_shape
 from tilewright.kernels.config import Config
 from tilewright.kernels.epilogue.program import InputKind, Program
 from tilewright.kernels.errors import UnsupportedError
-from tilewright.kernels.operands import B_SLOTS, Role
+from tilewright.kernels.operands import Role
 from tilewright.kernels.problem import Grouping
 from tilewright.operators import autograd, counters, prepare, settings
-from tilewright.operators.tensors import PLAIN_TYPES, check, problem_of, result_dtype
+from tilewright.operators.tensors import PLAIN_TYPES, check, output_specs, problem_of
 from tilewright.operators.torch_internals import (
     constant_when_compiled,
     is_autocast_on,
@@ -48,7 +49,8 @@ def call(args: GemmArgs, options: str | None = None) -> list[torch.Tensor]:
     if Role.OUT in args.roles:
         if not torch.compiler.is_dynamo_compiling():
             check(args)
-        out_dtype = args.first(Role.OUT).dtype
+        if (out := common_out(args)) is not None:
+            out_dtype = out.dtype
     if options is None:  # a compiled or exported program keeps the `with` block around it, but no process's options
         options = settings.thread.overrides if torch.compiler.is_compiling() else settings.current().as_overrides
     values, labels = [args.values[place] for place in places], [args.label(place) for place in places]
@@ -65,7 +67,7 @@ def _config_text(knobs: tuple[tuple[str, Any], ...]) -> str:
 
 @lru_cache(maxsize=1024)
 def _kind(labels: tuple[str, ...], program: str, fast_accum: bool, out_dtype: Any, config: str) -> GemmArgs:
-    roles = tuple(Role.B if label in B_SLOTS else Role(label.partition(" ")[0]) for label in labels)
+    roles = tuple(Role.B if label in B_NAMES else Role(label.partition(" ")[0]) for label in labels)
     names = tuple(label.removeprefix(f"{Role.INPUT} ") for label in labels)
     pinned = Config.from_json(json.loads(config)) if config else None
     return GemmArgs(roles, names, (), program, fast_accum, out_dtype, pinned)
@@ -78,7 +80,7 @@ def _parts(
     kind = _kind(tuple(labels), *rest[:4])
     if not numbers:
         return kind, tuple(tensors)
-    inputs = zip(kind.places(Role.INPUT), Program.parse(kind.program).inputs, strict=True)
+    inputs = zip(kind.places(Role.INPUT), Program.parse(kind.program).inputs * kind.siblings, strict=True)
     by_value = {place for place, given in inputs if given.kind is InputKind.NUMBER}
     sources = iter(tensors), iter(numbers)
     return kind, tuple([next(sources[place in by_value]) for place in range(len(labels))])
@@ -98,19 +100,19 @@ def _run(*given: Any) -> list[torch.Tensor]:
     else:
         result = prepare.launch_for(kind, values)(*values)
     if counters.observers:
-        _show_observers(kind.with_values(values))
+        show_observers(kind.with_values(values))
     return list(result) if isinstance(result, tuple) else [result]
 
 
 def _fake(*given: Any) -> list[torch.Tensor]:
     args = _args(*given)
-    shape, dtype = check(args), result_dtype(args)
+    specs = output_specs(args)
     if type(args.a) in PLAIN_TYPES:  # on the meta device, and not traced
-        _show_observers(args)
-    return [args.a.new_empty(shape, dtype=dtype) for _ in range(Program.parse(args.program).outputs)]
+        show_observers(args)
+    return [args.a.new_empty(shape, dtype=dtype) for shape, dtype in specs]
 
 
-def _show_observers(args: GemmArgs) -> None:
+def show_observers(args: GemmArgs) -> None:
     for observer in list(counters.observers):
         with suppress(UnsupportedError):
             batched = problem_of(args, result_shape(args))
@@ -137,8 +139,8 @@ def _product(options: str, call_key: CallKey, values: tuple[Any, ...]) -> torch.
 
 def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.Tensor], list[int]]:
     """The mapped axis becomes the outermost axis of the batch."""
-    roles, pairs = _parts(*given)[0].roles, list(zip(given[0], dims[0], strict=True))
-    if Role.OFFSETS in roles or Role.SCALE_A in roles:
+    kind, pairs = _parts(*given)[0], list(zip(given[0], dims[0], strict=True))
+    if Role.OFFSETS in kind.roles or Role.SCALE_A in kind.roles or kind.siblings > 1:
         places = range(info.batch_size)
         slices = [[tensor if dim is None else tensor.select(dim, place) for tensor, dim in pairs] for place in places]
         outputs = [torch.stack(each) for each in zip(*(operator(each, *given[1:]) for each in slices), strict=True)]
@@ -151,7 +153,7 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
     tensors = [tensor if dim is None else leading(tensor, dim) for tensor, dim in pairs]
     if all(dim is None for dim in dims[0][:2]):  # only a and b give the result its batch
         tensors[0] = leading(tensors[0].expand(info.batch_size, *tensors[0].shape), 0)
-    if roles.count(Role.B) > 1:
+    if kind.roles.count(Role.B) > 1:
         tensors[1:3] = torch.broadcast_tensors(*tensors[1:3])
     outputs = operator(tensors, *given[1:])
     return outputs, [0] * len(outputs)
@@ -161,7 +163,7 @@ def _flops(*given: Any, out_val: Any = None) -> int:
     args = _args(*given)
     shape = result_shape(args)
     elements = prod(shape[-2:] if args.grouping is Grouping.K else shape)  # groups of the sum share one K
-    return 2 * elements * args.a.shape[-1] * args.roles.count(Role.B)
+    return 2 * elements * args.a.shape[-1] * args.roles.count(Role.B) // args.siblings
 
 
 @when_imported("torch.utils.flop_counter")  # which imports Triton, so it is left to those who count

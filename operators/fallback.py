@@ -12,10 +12,10 @@ from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.patterns import addends, addmm_terms, does_nothing, factors
 from tilewright.kernels.epilogue.program import IDENTITY, Program
-from tilewright.kernels.operands import MATRIX_AXES, Role, operands
+from tilewright.kernels.operands import MATRIX_AXES, Role, operands, own_operands
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.operators import aten
-from tilewright.operators.tensors import FP8_DTYPES, OPERAND_DTYPES, result_dtype, torch_dtype
+from tilewright.operators.tensors import FP8_DTYPES, OPERAND_DTYPES, output_dtypes, result_dtype, torch_dtype
 from tilewright.operators.torch_internals import grouped_mm, int_mm, scaled_mm
 
 Outputs = Sequence[torch.Tensor]
@@ -32,7 +32,7 @@ class _Product(NamedTuple):
 
 def run(args: GemmArgs, trusts_offsets: bool = False) -> Outputs:
     """Differentiable, for operands whose shapes fit. It reads offsets on the host, so that bad ones do no harm."""
-    return _finish(args, _one_product(args), trusts_offsets)
+    return [output for each in args.split() for output in _finish(each, _one_product(each), trusts_offsets)]
 
 
 def deliver(outputs: Outputs, args: GemmArgs) -> Outputs:
@@ -42,7 +42,7 @@ def deliver(outputs: Outputs, args: GemmArgs) -> Outputs:
 
 def prepared(args: GemmArgs) -> Callable[..., Outputs]:
     """A function of the operands of such a call on plain tensors. Its outputs are dense, or the call's own."""
-    kind, product, out = args.with_values(()), _one_product(args), args.first(Role.OUT)
+    kind, product, out = args.with_values(()), _one_product(args) if args.siblings == 1 else None, args.first(Role.OUT)
     is_whole = product is not None and does_nothing(product.rest) and product.dtype is result_dtype(args)
     # torch's products read c safely from their own output, but not a bias.
     if is_whole and out is not None and out.is_contiguous() and not (out.shape[-2] == 1 and "bias" in args.names):
@@ -64,6 +64,9 @@ def prepared(args: GemmArgs) -> Callable[..., Outputs]:
 
 def bound(problem: Problem, slots: Mapping[str, Any]) -> Callable[[], Outputs]:
     """torch's way to a problem whose values are given by slot, as (batch, rows, columns)."""
+    if problem.siblings:
+        calls = [bound(each, own_operands(slots, problem, sibling)) for sibling, each in enumerate(problem.split())]
+        return lambda: [output for call in calls for output in call()]
     roles, values = {}, []
     for slot, spec in operands(problem).items():
         if (role := spec.role if spec else Role.INPUT) is not Role.OUT:
@@ -112,9 +115,9 @@ def _finish(args: GemmArgs, product: _Product | None, trusts_offsets: bool) -> O
     for index, term in enumerate(program.results):
         if by_rows and not trusts_offsets:
             outputs[index] = zero_past(offsets, outputs[index])
-        elif term in (*program.input_names, *program.results[:index]):  # it would share memory with that
+        elif term in (*program.input_names, *program.results[:index]) or not program.is_basic:  # it may share memory
             outputs[index] = outputs[index].clone()
-    return [_converted(output, out_dtype) for output in outputs]
+    return list(map(_converted, outputs, output_dtypes(args)))
 
 
 def _converted(output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -125,6 +128,8 @@ def _converted(output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _working_dtype(args: GemmArgs) -> torch.dtype:
     dtype, out_dtype = args.a.dtype, result_dtype(args)
+    if not Program.parse(args.program).is_basic and dtype in OPERAND_DTYPES:  # it says itself where it rounds
+        out_dtype = torch.float64 if torch.float64 in output_dtypes(args) else torch.float32
     if dtype is torch.int8:
         return torch.float64  # exact, and every device multiplies it
     if dtype in FP8_DTYPES or (dtype.itemsize == 2 and dtype.is_floating_point and out_dtype is torch.int32):

@@ -22,6 +22,8 @@ _PRODUCTS_OWN = (Role.OFFSETS, Role.SCALE_A, Role.SCALE_B)  # what a product nee
 
 
 def gradients(args: GemmArgs, of_outputs: Sequence[torch.Tensor], wanted: Collection[int], run: Run) -> Gradients:
+    if args.siblings > 1:
+        return _of_siblings(args, of_outputs, wanted, run)
     a, grouping, offsets = args.a, args.grouping, args.first(Role.OFFSETS)
     quantised = a.dtype.itemsize == 1 or Role.SCALE_A in args.roles
     if quantised and any(args.roles[place] is not Role.INPUT for place in wanted):
@@ -40,6 +42,16 @@ def gradients(args: GemmArgs, of_outputs: Sequence[torch.Tensor], wanted: Collec
             of_a = products.of_a(a, args.values[place], of_sum)
             found[0] = found[0] + of_a if 0 in found else of_a
     return {place: found[place].to(args.values[place].dtype) for place in wanted if place in found}
+
+
+def _of_siblings(args: GemmArgs, of_outputs: Sequence[torch.Tensor], wanted: Collection[int], run: Run) -> Gradients:
+    found: Gradients = {}
+    count = len(of_outputs) // args.siblings
+    for sibling, (own, places) in enumerate(zip(args.split(), args.sibling_places(), strict=True)):
+        own_wanted = [index for index, place in enumerate(places) if place in wanted]
+        for index, gradient in gradients(own, of_outputs[sibling * count :][:count], own_wanted, run).items():
+            found[places[index]] = found[places[index]] + gradient if places[index] in found else gradient
+    return found
 
 
 @lru_cache(maxsize=256)
@@ -163,19 +175,24 @@ def _through_any(
     values = {place: products.multiply(a, args.values[place], wide, **rest) for place in planes}
     values |= {place: products.spread(args.values[place], a.shape[-2]) for place in args.places(Role.INPUT)}
     sought = [place for place in values if place in wanted or place in planes]
+    program = Program.parse(args.program)
+    names = dict(zip(args.places(Role.INPUT), program.input_names, strict=True))
     with torch.enable_grad():
         for place in sought:  # each gets a node of its own, even if one tensor was passed twice
-            value = values[place].to(wide).expand_as(values[planes[0]])
+            has_own_cols = names.get(place) in (*program.periods, *program.totalled)
+            value = (
+                values[place].to(wide).expand(*values[planes[0]].shape[:-1], -1 if has_own_cols else args.b.shape[-1])
+            )
             values[place] = value if twice and value.requires_grad else value.detach().requires_grad_()
         given = list(values.values())
-        outputs = evaluate(Program.parse(args.program), given[: len(planes)], given[len(planes) :])
+        outputs = evaluate(program, given[: len(planes)], given[len(planes) :])
     live = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not live:
         return {}
     results = torch.autograd.grad(
         [outputs[index] for index in live],
         [values[place] for place in sought],
-        [of_outputs[index].to(wide) for index in live],
+        [of_outputs[index].to(outputs[index].dtype) for index in live],
         create_graph=twice,
         allow_unused=True,
     )

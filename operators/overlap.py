@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
+from tilewright.kernels.epilogue.operations import PAIRINGS, VIEWS
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.operands import Role
 
@@ -54,7 +56,10 @@ def _may_be_in_place(args: GemmArgs, out: int, other: int) -> bool:
         axes = enumerate(zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True))
         return [(tensor.element_size(),), *((axis, extent, stride) for axis, (extent, stride) in axes if extent > 1)]
 
-    return args.roles[other] is Role.INPUT and layout(args.values[out]) == layout(args.values[other])
+    if Program.parse(args.program).ops.intersection((*PAIRINGS, *VIEWS)):  # other threads read those elements too
+        return False
+    is_stored = args.siblings == 1 and args.roles[:out].count(Role.OUT) in Program.parse(args.program).stored
+    return is_stored and args.roles[other] is Role.INPUT and layout(args.values[out]) == layout(args.values[other])
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

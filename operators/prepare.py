@@ -1,5 +1,6 @@
 """A call on plain tensors, prepared once: what is left for each later call is to allocate and to launch."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.arguments.shapes import Shape
 from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.errors import CompileError, ConfigError, NotCompiledError, RejectedError, UnsupportedError
-from tilewright.kernels.operands import OUT_SLOTS, Role, operands
+from tilewright.kernels.operands import Role, operands, out_slots
 from tilewright.kernels.problem import Grouping
 from tilewright.kernels.runtime.executable import Executable, bind
 from tilewright.operators import counters, devices, dispatch, fallback, precompile, settings
@@ -23,7 +24,7 @@ from tilewright.operators.dispatch import Choice
 from tilewright.operators.launch_cache import Launch, address, find, picker, remember
 from tilewright.operators.overlap import check_outputs, overlap_screen
 from tilewright.operators.settings import Options
-from tilewright.operators.tensors import check, problem_of, result_dtype
+from tilewright.operators.tensors import check, output_specs, problem_of
 from tilewright.operators.torch_internals import mark_changed
 
 MOST_LAUNCHES = 16  # for a batch that no one stride describes. Past this, copying the operands is quicker
@@ -147,16 +148,16 @@ def _on_kernel(
     choice: Choice,
 ) -> Prepared:
     device, problem, current_stream = args.a.device, batched.problem, devices.current_stream
-    tally, outs, writes_out = counters.tally_for(choice), OUT_SLOTS[: problem.epilogue.outputs], Role.OUT in args.roles
+    tally, outs, writes_out = counters.tally_for(choice), out_slots(problem), Role.OUT in args.roles
 
     # Each slot's place among the caller's values and then the new tensors, and how its argument is read from there.
     slots = args.slots()
     places = {slot: args.source(place) for place, slot in enumerate(slots)}
     offsets = {slot: _offset(value, values[places[slot]]) for slot, value in zip(slots, args.values, strict=True)}
     allocators: list[Callable[[], torch.Tensor]] = []
-    for slot in () if writes_out else outs:
+    for slot, spec in () if writes_out else zip(outs, output_specs(args, shape), strict=True):
         places[slot], offsets[slot] = len(values) + len(allocators), 0
-        allocators.append(_result_allocator(args, shape))
+        allocators.append(_result_allocator(args, *spec))
     order = list(operands(problem))
     taken, added = [places[slot] for slot in order], [offsets[slot] for slot in order]
     if executable.workspace_bytes:
@@ -229,12 +230,12 @@ def _is_view(operand: torch.Tensor, source: torch.Tensor) -> bool:
     return operand is source or operand.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
 
 
-def _result_allocator(args: GemmArgs, shape: Shape) -> Callable[[], torch.Tensor]:
+def _result_allocator(args: GemmArgs, shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """The kernel's dense output, already in the shape that the caller gets."""
     if args.transposed:
-        return devices.allocator(args.a.device, shape[::-1], result_dtype(args), (1, shape[-1]))
+        return devices.allocator(args.a.device, shape[::-1], dtype, (1, shape[-1]))
     kept = tuple(extent for axis, extent in enumerate(shape, -len(shape)) if axis not in args.squeezed)
-    return devices.allocator(args.a.device, kept, result_dtype(args))
+    return devices.allocator(args.a.device, kept, dtype)
 
 
 def _shifts(batched: BatchedProblem) -> list[list[int]]:
@@ -315,6 +316,15 @@ def _on_torch(args: GemmArgs, values: Values, describe: Describe, choice: Choice
 
 
 def _on_nothing(args: GemmArgs, shape: Shape) -> Launch:
-    allocate, count = devices.allocator(args.a.device, shape, result_dtype(args)), Program.parse(args.program).outputs
-    kind = args._replace(values=())
-    return lambda *values: kind.present([allocate() for _ in range(count)], values)
+    """Only a reduction of nothing has elements: a sum's are 0, and the others' -inf."""
+    kind, writes = args._replace(values=()), Program.parse(args.program).writes * args.siblings
+    allocators = [devices.allocator(args.a.device, *spec) for spec in output_specs(args, shape)]
+    reduced = {place: write.reduction.combine for place, write in enumerate(writes) if write.reduction}
+
+    def launch(*values: Any) -> Any:
+        outputs = [values[kind.source(place)] for place in kind.places(Role.OUT)] or [*map(call, allocators)]
+        for place, combine in reduced.items():
+            outputs[place].fill_(0 if combine == "sum" else -math.inf)
+        return kind.present(outputs, values)
+
+    return launch

@@ -6,19 +6,26 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.arguments.batching import BatchedProblem, default_out_dtype, make_problem
+from tilewright.kernels.arguments.batching import (
+    BatchedProblem,
+    common_out,
+    default_out_dtype,
+    first_plain_output,
+    make_problem,
+)
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.keywords import CallKey, bind, trace_text
-from tilewright.kernels.arguments.shapes import Shape, result_shape
+from tilewright.kernels.arguments.keywords import B_NAMES, CallKey, bind, trace_text
+from tilewright.kernels.arguments.shapes import Shape, output_shapes, result_shape
 from tilewright.kernels.arguments.views import View
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.function import closed_recipe
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.epilogue.recipe import recipe_for
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, ShapeError, UnsupportedError
 from tilewright.kernels.operands import FIXED_DTYPES, OUT_SLOTS, Role
 from tilewright.operators.torch_internals import constant_when_compiled, matmul_precision
 
-for _function in (trace_text, recipe_for, closed_recipe):
+for _function in (trace_text, recipe_for, closed_recipe, first_plain_output):
     constant_when_compiled(_function)
 
 
@@ -32,7 +39,7 @@ OPERAND_DTYPES = tuple(dtype for dtype in DTYPES if dtype is not torch.int32)
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
-_ONLY_TENSORS = ("a", "b", "b_up", "offsets", *OUT_SLOTS)
+_ONLY_TENSORS = ("a", *B_NAMES, "offsets", *OUT_SLOTS)
 
 
 def converted(call_key: CallKey, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -80,12 +87,30 @@ def describe(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
 
 
 def result_dtype(args: GemmArgs) -> torch.dtype:
+    """Of the matrices that the epilogue gives no dtype of their own."""
     dtype = args.a.dtype
-    if Role.OUT in args.roles:
-        return args.first(Role.OUT).dtype
+    if (out := common_out(args)) is not None:
+        return out.dtype
     if args.out_dtype is not None or dtype not in DTYPES:
         return args.out_dtype or dtype
     return torch_dtype(default_out_dtype(DTYPES[dtype], args))
+
+
+def output_dtypes(args: GemmArgs) -> list[torch.dtype]:
+    """Of each output of each sibling."""
+    program, dtype = Program.parse(args.program), result_dtype(args)
+    if program.is_basic:
+        return [dtype] * (program.outputs * args.siblings)
+    real = dtype if dtype.is_complex else torch.float64
+    if args.a.dtype in DTYPES and dtype in DTYPES:
+        real = torch_dtype(program.real_dtype(DTYPES[args.a.dtype], DTYPES[dtype]))
+    own = [torch_dtype(it.dtype) if it.dtype else real if it.reduction else dtype for it in program.writes]
+    return own * args.siblings
+
+
+def output_specs(args: GemmArgs, shape: Shape | None = None) -> list[tuple[Shape, torch.dtype]]:
+    """Each output's shape and dtype. `shape` is what `check` gave, if it has run."""
+    return list(zip(output_shapes(args, shape or check(args)), output_dtypes(args), strict=True))
 
 
 def needs_gradients(args: GemmArgs) -> bool:
@@ -112,7 +137,9 @@ def _unmet_dtype(args: GemmArgs, place: int) -> object:
     if role is Role.INPUT:
         return "real, as a's is" if dtype.is_complex and not a_dtype.is_complex else None
     if role is Role.OUT:
-        expected = args.out_dtype or args.first(Role.OUT).dtype
+        expected = output_dtypes(args)[args.roles[:place].count(Role.OUT)]
+        if args.out_dtype and args.values[place] is common_out(args):
+            expected = args.out_dtype
     elif role in FIXED_DTYPES:
         expected = torch_dtype(FIXED_DTYPES[role])
     else:

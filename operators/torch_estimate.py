@@ -39,7 +39,7 @@ def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem, n
 def _suits_cublas(problem: Problem, native: bool) -> bool:
     """Whether torch needs just one of its good kernels: for its own operators, or a product with at most a bias."""
     program = problem.epilogue
-    plain = [step.op for step in program.steps] in ([], ["add"]) and program.outputs == 1
+    plain = [step.op for step in program.steps] in ([], ["add"]) and program.outputs == problem.sibling_count == 1
     bias_at_most = plain and all(given.kind is InputKind.ROW and not given.batched for given in program.inputs)
     same_type = problem.dtype.bits > 8 and problem.out_dtype is problem.dtype
     aligned = problem.a_aligned and problem.b_aligned and problem.out_aligned

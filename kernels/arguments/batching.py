@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.shapes import Shape, result_shape
+from tilewright.kernels.arguments.shapes import Shape, output_shapes, result_shape
 from tilewright.kernels.arguments.views import View
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import NUMBER, Input, InputKind, Program
 from tilewright.kernels.errors import UnsupportedError
-from tilewright.kernels.operands import MATRIX_AXES, OUT_SLOTS, M, Placement, Role, Strides
+from tilewright.kernels.operands import MATRIX_AXES, OUT_SLOTS, M, Placement, Role, Strides, sibling_slot
 from tilewright.kernels.problem import ALIGNMENT_BYTES, MAX_EXTENT, Grouping, Major, Precision, Problem
 
 _VARY_ALONG_M = ("c", "scale_a")  # even when M is 1, so that their problem is the same for every M
@@ -45,15 +45,28 @@ def default_out_dtype(dtype: DType, args: GemmArgs) -> DType:
     return DType.BF16 if dtype is DType.INT8 and args.is_scaled else dtype.product
 
 
+def common_out(args: GemmArgs) -> Any:
+    """The first of the call's `out` that is a matrix with no dtype of its own, if there is one."""
+    index = first_plain_output(args.program) if Role.OUT in args.roles else None
+    return None if index is None else args.every(Role.OUT)[index]
+
+
+def first_plain_output(program: str) -> int | None:
+    writes = enumerate(Program.parse(program).writes)
+    return next((index for index, write in writes if not (write.reduction or write.dtype)), None)
+
+
 def make_problem(args: GemmArgs, tf32: bool = False, shape: Shape | None = None) -> BatchedProblem:
     """For views. `shape` is the result's, if it has been checked already. Outputs that the call lacks are dense."""
     shape, grouping, program = shape or result_shape(args), args.grouping, Program.parse(args.program)
     if 0 in shape:
         raise UnsupportedError(f"The result, of shape {shape}, is empty.")
-    slots, dtype, out = args.slots(), args.a.dtype, args.first(Role.OUT)
+    slots, dtype, out, siblings = args.slots(), args.a.dtype, common_out(args), args.siblings
     out_dtype = out.dtype if out else args.out_dtype or default_out_dtype(dtype, args)
-    outs = OUT_SLOTS[: program.outputs]
-    views = dict.fromkeys(outs, View.dense(out_dtype, *shape))
+    outs = [sibling_slot(slot, sibling) for sibling in range(siblings) for slot in OUT_SLOTS[: program.outputs]]
+    stored = [slot for slot, write in zip(outs, program.writes * siblings, strict=True) if not write.reduction]
+    described_outs = zip(outs, program.dtypes(dtype, out_dtype) * siblings, output_shapes(args, shape), strict=True)
+    views = {slot: View.dense(own_dtype, *own_shape) for slot, own_dtype, own_shape in described_outs}
     views |= {slots[place]: view for place, view in args.tensors().items()}
     roles = dict.fromkeys(outs, Role.OUT) | dict(zip(slots, args.roles, strict=True))
     along_m = {slot for slot in views if MATRIX_AXES[roles[slot]][0] == M}
@@ -63,30 +76,36 @@ def make_problem(args: GemmArgs, tf32: bool = False, shape: Shape | None = None)
     modes = [Mode(extent, {slot: strides[slot][place] for slot in views}) for place, extent in enumerate(batch_shape)]
     modes = [mode for mode in modes if mode.extent > 1]
     rows = Mode(shape[-2], {slot: strides[slot][-2] if slot in along_m else 0 for slot in views})
-    while grouping is Grouping.NONE and modes and (folded := _folded(modes[-1], rows, along_m)):
+    may_fold = grouping is Grouping.NONE and not program.reduces_columns and "row_index" not in program.ops
+    while may_fold and modes and (folded := _folded(modes[-1], rows, along_m)):
         rows, modes = folded, modes[:-1]
     *loops, batch = sorted(_merged(modes), key=lambda mode: mode.extent) or [Mode(1, dict.fromkeys(views, 0))]
 
     m, n, k = rows.extent, shape[-1], args.a.shape[-1]
-    sides = {Role.A: (m, k), Role.B: (k, n), Role.OUT: (m, n)}
+    bs = [slots[place] for place in args.places(Role.B)]
+    sides = {"a": (m, k)} | {slot: (k if slot in bs else m, views[slot].shape[-1]) for slot in (*bs, *stored)}
     placement = {}
     for slot, own in strides.items():
         found = Strides(batch.strides[slot], rows.strides[slot] if slot in along_m else own[-2], own[-1])
-        placement[slot] = _densified(found, *sides[roles[slot]]) if roles[slot] in sides else found
+        placement[slot] = _densified(found, *sides[slot]) if slot in sides else found
 
     def is_aligned(slot: str, row_major: bool) -> bool:
-        (step, row, col), (height, width), view = placement[slot], sides[roles[slot]], views[slot]
+        (step, row, col), (height, width), view = placement[slot], sides[slot], views[slot]
         along, pitch, line = (col, row, width) if row_major else (row, col, height)
         moves = (pitch, step, *(loop.strides[slot] for loop in loops), line if slot in outs else 0)
         offsets_bits = (8 * view.address, *(move * view.dtype.bits for move in moves))
         return along == 1 and pitch >= line and not any(offset % (8 * ALIGNMENT_BYTES) for offset in offsets_bits)
 
-    def described(place: int) -> Input:
-        if (slot := slots[place]) not in views:
+    def described(index: int) -> Input:
+        """An input varies along each axis along which any sibling's does."""
+        places = args.places(Role.INPUT)[index :: len(program.inputs)]
+        if (slot := slots[places[0]]) not in views:
             return NUMBER
-        step, row, col = placement[slot]
-        varies_along_m = row != 0 or (m == 1 and args.names[place] in _VARY_ALONG_M and len(views[slot].shape) > 1)
-        return Input(_KINDS[varies_along_m, col != 0], views[slot].dtype, step != 0)
+        if any(views[slots[place]].dtype is not views[slot].dtype for place in places):
+            raise UnsupportedError(f"The siblings differ in the dtype of the {args.label(places[0])}.")
+        step, row, col = map(any, zip(*(placement[slots[place]] for place in places), strict=True))
+        row |= m == 1 and args.names[places[0]] in _VARY_ALONG_M and len(views[slot].shape) > 1
+        return Input(InputKind.MATRIX if slot in program.totalled else _KINDS[row, col], views[slot].dtype, step)
 
     a, b = placement["a"], placement["b"]
     a_major = Major.M if a.row == 1 and a.col != 1 else Major.K
@@ -94,12 +113,13 @@ def make_problem(args: GemmArgs, tf32: bool = False, shape: Shape | None = None)
     problem = Problem(
         *(m, n, k, batch.extent, dtype, args.b.dtype, out_dtype, a_major, b_major),
         a_aligned=is_aligned("a", a_major is Major.K),
-        b_aligned=all(is_aligned(slots[place], b_major is Major.N) for place in args.places(Role.B)),
-        out_aligned=all(is_aligned(slot, True) for slot in outs),
+        b_aligned=all(is_aligned(slot, b_major is Major.N) for slot in bs),
+        out_aligned=all(is_aligned(slot, True) for slot in stored),
         precision=_precision(dtype, args.fast_accum, tf32),
         block_scaled=Role.SCALE_A in args.roles,
         grouping=grouping,
-        epilogue=_with_inputs(program, tuple(map(described, args.places(Role.INPUT)))),
+        epilogue=_with_inputs(program, tuple(map(described, range(len(program.inputs))))),
+        siblings=tuple([sides[slot][1] for slot in bs]) if siblings > 1 else (),
     )
     return BatchedProblem(problem, placement, tuple(loops))
 

@@ -4,8 +4,10 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 from tilewright.kernels.config import Config
-from tilewright.kernels.operands import Role, slot_of
+from tilewright.kernels.operands import Role, sibling_slot, slot_of
 from tilewright.kernels.problem import Grouping
+
+_OF_EACH_SIBLING = (Role.B, Role.INPUT, Role.OUT)
 
 
 def is_number(value: Any) -> bool:
@@ -16,6 +18,7 @@ def is_number(value: Any) -> bool:
 class GemmArgs(NamedTuple):
     """Operands as kernels take them: A, each B, offsets and block scales, the epilogue's inputs in its order, outputs.
 
+    Several B's with no gate are siblings. Each then has all of the program's inputs and outputs, sibling by sibling.
     With no values it is hashable, and stands for every call of its kind. torch.compile traces this class.
     """
 
@@ -51,6 +54,27 @@ class GemmArgs(NamedTuple):
     def is_scaled(self) -> bool:
         return "scale_a" in self.names or "scale_b" in self.names
 
+    @property
+    def siblings(self) -> int:
+        return 1 if self.program.startswith("gated;") else self.roles.count(Role.B)
+
+    def sibling_places(self) -> list[list[int]]:
+        """The places of each sibling's operands, with those that they share."""
+        own: list[list[int]] = [[] for _ in range(self.siblings)]
+        for place, role in enumerate(self.roles):
+            owner = self.roles[:place].count(role) * len(own) // self.roles.count(role)
+            for places in [own[owner]] if role in _OF_EACH_SIBLING else own:
+                places.append(place)
+        return own
+
+    def split(self) -> "list[GemmArgs]":
+        """Each sibling as a call of its own, made with the kernel's operands."""
+        if self.siblings == 1:
+            return [self]
+        columns = self.roles, self.names, self.values
+        parts = [[tuple([column[place] for place in places]) for column in columns] for places in self.sibling_places()]
+        return [GemmArgs(*part, self.program, self.fast_accum, self.out_dtype, self.config) for part in parts]  # type: ignore[call-arg, arg-type]
+
     def places(self, role: Role) -> list[int]:
         return [place for place, each in enumerate(self.roles) if each is role]
 
@@ -66,7 +90,12 @@ class GemmArgs(NamedTuple):
         return {place: value for place, value in enumerate(self.values) if not is_number(value)}
 
     def slots(self) -> list[str]:
-        return [slot_of(role, self.roles[:place].count(role)) for place, role in enumerate(self.roles)]
+        slots = {}
+        for sibling, places in enumerate(self.sibling_places()):
+            roles = [self.roles[place] for place in places]
+            for index, (place, role) in enumerate(zip(places, roles, strict=True)):
+                slots[place] = sibling_slot(slot_of(role, roles[:index].count(role)), sibling)
+        return [slots[place] for place in range(len(self.roles))]
 
     def label(self, place: int) -> str:
         """An operand's name in errors and in exported programs."""

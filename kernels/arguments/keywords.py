@@ -14,11 +14,13 @@ from tilewright.kernels.epilogue.program import NUMBER, Input, InputKind
 from tilewright.kernels.epilogue.recipe import Recipe
 from tilewright.kernels.epilogue.trace import Activation, trace
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tilewright.kernels.operands import OUT_SLOTS, Role
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, Role, sibling_slot
+from tilewright.kernels.problem import MAX_SIBLINGS
 
 _TERMS = ("scale_a", "scale_b", "c", "bias", "alpha", "beta")  # the built-in inputs of the epilogue
 _OF_THE_EPILOGUE = " of the epilogue"  # ends the name of each input of the user's function
 _WITH_GROUPS_OF_COLUMNS = ("a", "b", "offsets", "alpha")
+B_NAMES = (*B_SLOTS, *(sibling_slot("b", sibling) for sibling in range(1, MAX_SIBLINGS)))
 _TENSOR = Input(InputKind.MATRIX, DType.FP32)
 
 
@@ -86,6 +88,22 @@ def split_keywords(
     return CallKey(tuple(given), activation, recipe, bool(fast_accum), out_dtype, config, gated), tuple(given.values())
 
 
+def split_siblings(
+    x: Any, weights: Any, biases: Any, activation: Activation | str | None, epilogue: Epilogue | None
+) -> tuple[CallKey, tuple[Any, ...]]:
+    """A value that siblings share comes once. Of a tuple, the first keeps its name, and the others are numbered."""
+    call_key, values = split_keywords(x, weights, bias=biases, activation=activation, epilogue=epilogue)
+    given = {}
+    for name, value in zip(call_key.names, values, strict=True):
+        if type(value) not in (tuple, list):
+            given[name] = value
+        elif len(value) == len(weights):
+            given.update({sibling_slot(name, sibling): each for sibling, each in enumerate(value)})
+        else:
+            raise ArgumentError(f"Expected {name} for each of {len(weights)} weights, but got {len(value)}.")
+    return CallKey(tuple(given), call_key.activation, call_key.recipe, weight_layout=True), tuple(given.values())
+
+
 def activation_name(activation: Any) -> str:
     _expect("activation", activation, str, "an Activation or its name")
     return activation.value if isinstance(activation, Activation) else activation
@@ -93,6 +111,8 @@ def activation_name(activation: Any) -> str:
 
 def bind(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
     """Each operand is a view of one of the values, or that value itself."""
+    if "b_1" in call_key.names:
+        return _bind_siblings(call_key, values)
     given = dict(zip(call_key.names, values, strict=True))
     sources = {name: place for place, name in enumerate(call_key.names)}
     for name in ("b", "b_up") if call_key.weight_layout else ():
@@ -141,6 +161,30 @@ def bind(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
         transposed,
         returns_tuple,
     )
+
+
+def _bind_siblings(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
+    """Binds each sibling as a call of its own, and joins those."""
+    given, count = call_key.names, len([name for name in call_key.names if name in B_NAMES])
+    later = [sibling_slot(name, sibling) for name in given if name != "a" for sibling in range(1, count)]
+    shared = tuple([name for name in given if name not in later])
+    calls, operands = [], []
+    for sibling in range(count):
+        names = [sibling_slot(name, sibling) if sibling_slot(name, sibling) in given else name for name in shared]
+        places = [given.index(name) for name in names]
+        own = bind(CallKey(shared, *call_key[1:]), tuple([values[place] for place in places]))
+        calls.append(own)
+        for role, value, source in list(zip(own.roles, own.values, own.sources, strict=True))[min(sibling, 1) :]:
+            operands.append((role, names[source], value, places[source]))
+    if any(each.program != calls[0].program for each in calls):
+        raise ArgumentTypeError(
+            "Expected each input to be a number for all siblings or a tensor for all, but got both."
+        )
+    if any(each.squeezed != calls[0].squeezed for each in calls):
+        raise ShapeError("Expected the siblings' weights to be all matrices or all vectors, but got both.")
+    ordered = [each for role in (Role.A, Role.B, Role.INPUT) for each in operands if each[0] is role]
+    roles, labels, bound, sources = [tuple([each[field] for each in ordered]) for field in range(4)]
+    return GemmArgs(roles, labels, bound, *calls[0][3:7], sources, calls[0].squeezed, False, True)
 
 
 def trace_text(

@@ -5,9 +5,10 @@ from itertools import zip_longest
 from typing import Any
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs, is_number
-from tilewright.kernels.errors import ShapeError
-from tilewright.kernels.operands import MATRIX_AXES, Role
-from tilewright.kernels.problem import Grouping
+from tilewright.kernels.epilogue.program import Program
+from tilewright.kernels.errors import ArgumentError, ShapeError
+from tilewright.kernels.operands import MATRIX_AXES, TOTALLED_AXES, Role, output_axes
+from tilewright.kernels.problem import MAX_SIBLINGS, Grouping
 
 Shape = tuple[int, ...]
 
@@ -15,7 +16,9 @@ _SCALED = {Role.SCALE_A: Role.A, Role.SCALE_B: Role.B}
 
 
 def result_shape(args: GemmArgs) -> Shape:
-    """It raises unless every operand fits."""
+    """Of the product, with siblings side by side. It raises unless every operand fits."""
+    if args.siblings > 1:
+        return _side_by_side(args)
     a, b, grouping = tuple(args.a.shape), tuple(args.b.shape), args.grouping
     if len(a) < 2 or len(b) < 2:
         raise ShapeError(f"Expected a and b to be matrices or batches of them, but got the shapes {a} and {b}.")
@@ -24,18 +27,54 @@ def result_shape(args: GemmArgs) -> Shape:
     batch = _batch(a, b) if grouping is Grouping.NONE else _groups(a, b, tuple(args.first(Role.OFFSETS).shape))
     whole = (*batch, a[-2], b[-1])
     result = whole[1:] if grouping is Grouping.M else whole
+    program = Program.parse(args.program)
+    own_cols = _own_cols(args, program)
+    outs = dict(zip(args.places(Role.OUT), output_shapes(args, result), strict=False))
+    if not program.is_basic:
+        program.check_extents(a[-2], b[-1], grouping is Grouping.M)
 
     for place, tensor in args.tensors().items():
         role, name, shape = args.roles[place], args.label(place), tuple(tensor.shape)
         if role is Role.B and shape != b:
             raise ShapeError(f"Expected the gate and up weights to have one shape, but got {b} and {shape}.")
-        if role is Role.OUT and shape != result:
-            raise ShapeError(f"Expected {name} to have the result's shape {result}, but got {shape}.")
-        if role is Role.INPUT and not _broadcasts(shape, whole):
-            raise ShapeError(f"Expected the {name} to broadcast to the shape {whole}, but got {shape}.")
+        if role is Role.OUT and shape != outs[place]:
+            raise ShapeError(f"Expected {name} to have the result's shape {outs[place]}, but got {shape}.")
+        if place in own_cols and shape[-1:] != (own_cols[place],):
+            raise ShapeError(f"Expected the {name} to have {own_cols[place]} columns, but got the shape {shape}.")
+        if role is Role.INPUT and not _broadcasts(shape, wanted := (*whole[:-1], own_cols.get(place, b[-1]))):
+            raise ShapeError(f"Expected the {name} to broadcast to the shape {wanted}, but got {shape}.")
         if role in _SCALED and not _broadcasts(shape[:-2], (scaled := tuple(args.first(_SCALED[role]).shape))[:-2]):
             raise ShapeError(f"Expected {name} to have the batch of its operand {scaled}, but got {shape}.")
     return result
+
+
+def output_shapes(args: GemmArgs, shape: Shape) -> list[Shape]:
+    """Of each output of each sibling, given the `result_shape`."""
+    widths = [b.shape[-1] for b in args.every(Role.B)] if args.siblings > 1 else shape[-1:]
+    shapes = []
+    for n in widths:
+        for write in Program.parse(args.program).writes:
+            rows, cols = output_axes(write.reduction)
+            shapes.append((*shape[:-2], shape[-2] if rows else 1, cols.elements(n) if cols else 1))
+    return shapes
+
+
+def _own_cols(args: GemmArgs, program: Program) -> dict[int, int]:
+    """The widths of the inputs that are not as wide as the product, by place."""
+    if program.is_basic:
+        return {}
+    widths = program.periods | dict.fromkeys(program.totalled, TOTALLED_AXES[1].elements(args.a.shape[-1]))
+    named = zip(args.places(Role.INPUT), program.input_names, strict=True)
+    return {place: widths[name] for place, name in named if name in widths}
+
+
+def _side_by_side(args: GemmArgs) -> Shape:
+    if args.siblings > MAX_SIBLINGS or Role.OFFSETS in args.roles or Role.SCALE_A in args.roles:
+        raise ArgumentError(f"Expected at most {MAX_SIBLINGS} siblings, with no groups or block scales.")
+    shapes = [result_shape(each) for each in args.split()]
+    if any(shape[:-1] != shapes[0][:-1] for shape in shapes):
+        raise ShapeError(f"Expected siblings that differ only in their columns, but got results of shapes {shapes}.")
+    return (*shapes[0][:-1], sum([shape[-1] for shape in shapes]))
 
 
 def are_block_scales(given: Mapping[str, Any]) -> bool:

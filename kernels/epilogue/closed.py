@@ -7,12 +7,14 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue import math as our_math
 
-_MODULES = frozenset({"tilewright.operators", our_math.__name__, math.__name__})
+_MODULES = frozenset({"tilewright.operators", "torch", our_math.__name__, math.__name__})
 _BUILTINS = frozenset({"abs", "float", "range", "sum"})
 _METHODS = (FunctionType, property, classmethod, staticmethod)
-_ATTRIBUTES = frozenset({"math", *our_math.__all__, *dir(math)} - set(dir(ModuleType)))
+_CASTING = ("to", *(dtype.torch_name for dtype in DType))
+_ATTRIBUTES = frozenset({"math", *_CASTING, *our_math.__all__, *dir(math)} - set(dir(ModuleType)))
 
 
 def globals_if_closed(function: FunctionType) -> dict[str, Any] | None:

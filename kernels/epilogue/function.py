@@ -65,7 +65,7 @@ def epilogue(function: Callable[..., Any]) -> Epilogue:
     """Makes an elementwise function of the accumulator and of named inputs into device code inside a GEMM.
 
     Call the result with its inputs by name, and pass that as `epilogue=`. Tensors and numbers are read at run time;
-    enums, bools, strings and None are compile-time constants. The function returns one value or two.
+    enums, bools, strings and None are compile-time constants. The function returns one value or a tuple.
     """
     if not isinstance(function, FunctionType):
         raise EpilogueTypeError(f"Expected a Python function as an epilogue, but got {type(function).__name__}.")

@@ -24,7 +24,12 @@ class Node:
 
 
 def node(op: str, *operands: Node | float) -> Node:
-    """The general power costs dozens of instructions, so the usual exponents avoid it."""
+    """The general power costs dozens of instructions, so the usual exponents avoid it.
+
+    `op` may end in a number, which becomes the last operand: one that must stay a constant of the kernel.
+    """
+    op, *fixed = op.split()
+    operands = (*operands, *map(float, fixed))
     match op, operands:
         case "times" | "power", (Node() as x, 1):
             return x

@@ -49,6 +49,8 @@ DEVICE float cos(float x) { return sin_of_turns(0.25 - abs(turns(x))); }
 // The formulas of torch's CUDA kernels.
 DEVICE float sigmoid(float x) { return div(1.0f, 1 + exp(-x)); }
 DEVICE float silu(float x) { return div(x, 1 + exp(-x)); }
+DEVICE float exp2(float x) { return ::exp2f(x); }
+DEVICE float ndtr(float x) { return 0.5f * ::erfcf(x * float(-SQRT_HALF)); }
 DEVICE float gelu(float x) { return x * 0.5f * (1 + erf(x * float(SQRT_HALF))); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.

@@ -6,6 +6,8 @@ DEVICE double sqrt(double x) { return ::sqrt(x); }
 DEVICE double sin(double x) { return ::sin(x); }
 DEVICE double cos(double x) { return ::cos(x); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+DEVICE double exp2(double x) { return ::exp2(x); }
+DEVICE double ndtr(double x) { return 0.5 * ::erfc(x * -SQRT_HALF); }
 DEVICE double gelu(double x) { return 0.5 * x * ::erfc(x * -SQRT_HALF); }
 DEVICE double silu(double x) { return x * sigmoid(x); }
 DEVICE double gelu_tanh(double x) { return x * sigmoid(x * (2 * GELU_LINEAR + 2 * GELU_LINEAR * GELU_CUBIC * (x * x))); }

@@ -1,20 +1,26 @@
-"""How precisely an epilogue computes, which follows from the dtypes of the sums and of the result."""
+"""How precisely an epilogue computes, which follows from the dtypes of the sums and of the results."""
 
 from tilewright.kernels.cuda import read_sources
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
 
-BEYOND_FP32 = (DType.INT32, DType.FP64)  # results with more digits than fp32 has
-
 
 def real_dtype(problem: Problem | Signature) -> DType:
     """The type in which the epilogue computes."""
-    return DType.FP64 if problem.dtype is DType.FP64 or problem.out_dtype in BEYOND_FP32 else DType.FP32
+    return problem.epilogue.real_dtype(problem.dtype, problem.out_dtype)
+
+
+def stored_dtypes(problem: Problem | Signature) -> list[DType]:
+    """Of the outputs that are whole matrices."""
+    dtypes = problem.epilogue.dtypes(problem.dtype, problem.out_dtype)
+    return [dtypes[index] for index in problem.epilogue.stored]
 
 
 def math_source(problem: Problem | Signature) -> str:
     """Defines each operation in the namespace `op`, given `Real`."""
     real = real_dtype(problem)
-    quick = real is DType.FP32 and problem.out_dtype.bits < real.bits
+    quick = real is DType.FP32 and all(
+        dtype.bits < real.bits for dtype in stored_dtypes(problem) or [problem.out_dtype]
+    )
     return read_sources(__file__, "math", "math_quick" if quick else f"math_{real}")

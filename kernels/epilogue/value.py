@@ -7,11 +7,13 @@ guards whatever the epilogue reads.
 from numbers import Real
 from typing import Any, NoReturn
 
+from tilewright.kernels.epilogue.operations import CASTS
 from tilewright.kernels.epilogue.program import MAX_STEPS
 from tilewright.kernels.errors import EpilogueTypeError, EpilogueValueError
 
 NEXT_NUMBER = -1  # in place of an operand: the first of the tape's numbers that no earlier operand took
 _MOST_PLACES = 64 * MAX_STEPS  # repeated and unused operations take a place, but are no step of the program
+_CASTS = {f"torch.{dtype.torch_name}": op for op, dtype in CASTS.items()}
 
 
 class Tape:
@@ -102,6 +104,12 @@ class Value:
 
     def __abs__(self) -> "Value":
         return Value(self._tape, ("abs", self._place))
+
+    def to(self, dtype: Any) -> "Value":
+        """Rounded to a torch dtype. As a result of the epilogue, it is stored in that dtype."""
+        if str(dtype) not in _CASTS:
+            raise EpilogueTypeError(f"Expected a dtype among {', '.join(_CASTS)}, but got {dtype}.")
+        return Value(self._tape, (_CASTS[str(dtype)], self._place))
 
     def __bool__(self) -> NoReturn:
         raise EpilogueTypeError(

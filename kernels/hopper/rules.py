@@ -18,6 +18,8 @@ from tilewright.layouts.atoms import WGMMA_ROWS
 def why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
     if gpu.capability != 90:
         return f"wgmma needs sm_90, not sm_{gpu.capability}"
+    if problem.siblings or not problem.epilogue.is_basic:
+        return "it lacks siblings, casts, reductions and pairs"
     return why_no_parts(problem) or first_broken(select(problem).problem_rules(problem))
 
 

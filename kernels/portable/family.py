@@ -38,6 +38,8 @@ class Portable(Family[PortableConfig]):
             return f"FP8 needs sm_{FIRST_FP8_CAPABILITY} or later, not sm_{gpu.capability}"
         if problem.weight_format:
             return "its main loop does not decode quantised weights"
+        if problem.siblings or not problem.epilogue.is_basic:
+            return "it lacks siblings, casts, reductions and pairs"
         if problem.block_scaled:
             return "its main loop does not apply block scales"
         return None

@@ -9,8 +9,8 @@ from harness import CUBINS, launch
 from tilewright.kernels.cuda import constants, prelude
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue import on_torch
+from tilewright.kernels.epilogue.operations import ARITY
 from tilewright.kernels.epilogue.precision import math_source, real_dtype
-from tilewright.kernels.epilogue.program import ARITY
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.problem import Problem
 
@@ -70,6 +70,8 @@ def test_every_operation_agrees_with_torch(card, device, out_dtype):
         agrees |= (results - expected).abs() <= absolute
         if op in ("sin", "cos") and out_dtype is DType.BF16:
             agrees |= x.isfinite() & (x.abs() > 2**28)  # the stated range
+        if op == "ndtr":
+            agrees |= (results - expected).abs() <= 12 * epsilon
         if op == "gelu":  # the limit, where torch gives infinity times 0
             agrees |= x.isinf() & torch.isclose(results.double(), x.relu())
         if not agrees.all():

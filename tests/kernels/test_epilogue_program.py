@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.program import ARITY, IDENTITY, MAX_STEPS, Input, InputKind, Program, Step
+from tilewright.kernels.epilogue.operations import ARITY
+from tilewright.kernels.epilogue.program import IDENTITY, MAX_STEPS, Input, InputKind, Program, Step
 from tilewright.kernels.epilogue.trace import trace
 from tilewright.kernels.errors import ArgumentError
 
@@ -59,7 +60,7 @@ def test_it_prints_as_a_formula_however_deep():
         ";;",
         ";;acc1",
         ";;in0",
-        ";;acc0,acc0,acc0",
+        ";;acc0,acc0,acc0,acc0,acc0,acc0,acc0",
         ";neg t0;t0",
         ";add acc0;t0",
         ";trap acc0;t0",

@@ -217,7 +217,7 @@ MISTAKES = [
     (EpilogueTypeError, "neither", lambda acc, x: math.clamp(acc)),
     (EpilogueTypeError, "but got str", lambda acc, x: acc + "1; trap()"),
     (EpilogueTypeError, "but got NoneType", lambda acc, x: None),
-    (EpilogueTypeError, "but got 3", lambda acc, x: (acc, acc, x)),
+    (EpilogueTypeError, "but got 7", lambda acc, x: (acc,) * 7),
     (EpilogueTypeError, "missing 1 required", lambda acc, x, skip: acc),
     (EpilogueTypeError, "unexpected keyword argument 'x'", lambda acc: acc),
     (EpilogueValueError, "7 is not a valid Act", lambda acc, x: Act(7)),

@@ -13,7 +13,8 @@ from harness import CUBINS, sample
 
 from tilewright.kernels.config import FamilyName
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.program import ARITY, Program
+from tilewright.kernels.epilogue.operations import ARITY
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.errors import SetupError
 from tilewright.kernels.family import GENERATED, family
 from tilewright.kernels.gpu import H100
