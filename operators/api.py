@@ -10,7 +10,6 @@ from tilewright.kernels.config import Config
 from tilewright.kernels.epilogue.function import Epilogue
 from tilewright.kernels.epilogue.trace import Activation
 from tilewright.kernels.errors import ArgumentError
-from tilewright.kernels.problem import MAX_SIBLINGS
 from tilewright.operators.call import run
 
 Array = Any  # a tensor, or anything with DLPack
@@ -87,13 +86,8 @@ def sibling_linear(
     An input of the epilogue that is bound to a tuple has an entry for each weight, and any other is shared.
     It returns a result for each weight: a tensor, or a tuple if the epilogue returns several.
     """
-    if not isinstance(weights, (tuple, list)) or not 2 <= len(weights) <= MAX_SIBLINGS:
-        got = len(weights) if isinstance(weights, (tuple, list)) else f"a {type(weights).__name__}"
-        raise ArgumentError(f"Expected a list of 2 to {MAX_SIBLINGS} weights, but got {got}.")
-    if isinstance(biases, (tuple, list)):
-        present = [bias for bias in biases if bias is not None]
-        biases = [present[0].new_zeros(()) if bias is None else bias for bias in biases] if present else None
-    flat = run(*split_siblings(x, list(weights), biases, activation, epilogue))
+    call_key, values = split_siblings(x, weights, bias=biases, activation=activation, epilogue=epilogue)
+    flat = run(CallKey(call_key.names, call_key.activation, call_key.recipe, weight_layout=True), values)
     each = len(flat) // len(weights)
     return flat if each == 1 else tuple([flat[first : first + each] for first in range(0, len(flat), each)])
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.arguments.keywords import split_keywords
+from tilewright.kernels.arguments.keywords import CallKey, split_keywords, split_siblings
 from tilewright.kernels.config import Config
 from tilewright.kernels.errors import UnsupportedError
 from tilewright.kernels.family import GENERATED, family, why_no_family
@@ -21,6 +21,7 @@ def explain(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) -> Cho
     """What `gemm` would run for these arguments, and why. It neither compiles nor launches.
 
     With `offsets` it explains `grouped_gemm`, and with `gated=True`, `gated_linear` on the stacked weight `b.T`.
+    With a list for `b` it explains `sibling_linear`, whose weights are their transposes.
     """
     options, args = settings.current(), _described(a, b, c, like_gemm)
     if reason := call.why_not_ours(args):
@@ -34,6 +35,19 @@ def explain(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) -> Cho
     if options.frozen:  # only loading tells which cubins are missing
         return prepare.load(args, batched, index, options)[0]
     return dispatch.choose(batched.problem, devices.describe(index), options, args.config)
+
+
+def forecast(args: GemmArgs, gpu: Gpu) -> tuple[Choice, float | None]:
+    """What a call would run on this card, and the microseconds predicted of it, or None where torch would run.
+
+    Only the tensors' dtypes, shapes and strides count, so they may be fake or on any device. Nothing is compiled.
+    """
+    try:
+        problem = problem_of(args, check(args)).problem
+    except UnsupportedError as error:
+        return Choice(None, Origin.FALLBACK, str(error)), None
+    choice = dispatch.choose(problem, gpu, config=args.config)
+    return choice, dispatch.predict_us(choice, gpu)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +70,7 @@ class Candidate:
 
     def run(self, a: Array, b: Array, c: Array | None = None, **like_gemm: Any) -> Any:
         """`gemm` with this config pinned."""
-        return call.run(*split_keywords(a, b, c, config=self.config, **like_gemm))
+        return call.run(*_split(a, b, c, like_gemm | {"config": self.config}))
 
     def _kernels(self) -> tuple[Kernel, ...]:
         return family(self.config.family).kernels(self.config, self._problem, self._gpu)
@@ -80,6 +94,12 @@ def get_operators(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) 
     ]
 
 
+def _split(a: Array, b: Array, c: Array | None, like_gemm: dict[str, Any]) -> tuple[CallKey, tuple[Any, ...]]:
+    if isinstance(b, (tuple, list)):
+        return split_siblings(a, b, c=c, **like_gemm)
+    return split_keywords(a, b, c, **like_gemm)
+
+
 def _described(a: Array, b: Array, c: Array | None, like_gemm: dict[str, Any]) -> GemmArgs:
-    call_key, values = split_keywords(a, b, c, **like_gemm)
+    call_key, values = _split(a, b, c, like_gemm)
     return describe(call_key, call.autocast(call_key, converted(call_key, values)))

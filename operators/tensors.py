@@ -23,7 +23,7 @@ from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.epilogue.recipe import recipe_for
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, DeviceError, ShapeError, UnsupportedError
 from tilewright.kernels.operands import FIXED_DTYPES, OUT_SLOTS, Role
-from tilewright.operators.torch_internals import constant_when_compiled, matmul_precision
+from tilewright.operators.torch_internals import TRACED_TYPES, constant_when_compiled, matmul_precision
 
 for _function in (trace_text, recipe_for, closed_recipe, first_plain_output):
     constant_when_compiled(_function)
@@ -155,12 +155,19 @@ def uses_tf32() -> bool:
     return _CUBLAS_MAY_USE_TF32 and matmul_precision() == "tf32"
 
 
+def _address(tensor: torch.Tensor) -> int:
+    """A traced tensor has no memory, and its storage is taken to be aligned."""
+    return (
+        int(tensor.storage_offset()) * tensor.element_size() if isinstance(tensor, TRACED_TYPES) else tensor.data_ptr()
+    )
+
+
 def problem_of(args: GemmArgs, shape: Shape) -> BatchedProblem:
     """For a call that passed `check`. It raises `UnsupportedError` if no kernel could take the call."""
     out_dtype, views = result_dtype(args), list(args.values)
     try:
         for place, tensor in args.tensors().items():
-            views[place] = View(DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
+            views[place] = View(DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), _address(tensor))
         viewed = args._replace(values=tuple(views), out_dtype=DTYPES[out_dtype])
     except KeyError as error:
         raise UnsupportedError(f"No kernel reads or writes {error}.") from None

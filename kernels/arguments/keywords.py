@@ -88,20 +88,26 @@ def split_keywords(
     return CallKey(tuple(given), activation, recipe, bool(fast_accum), out_dtype, config, gated), tuple(given.values())
 
 
-def split_siblings(
-    x: Any, weights: Any, biases: Any, activation: Activation | str | None, epilogue: Epilogue | None
-) -> tuple[CallKey, tuple[Any, ...]]:
+def split_siblings(a: Any, bs: Any, **like_gemm: Any) -> tuple[CallKey, tuple[Any, ...]]:
     """A value that siblings share comes once. Of a tuple, the first keeps its name, and the others are numbered."""
-    call_key, values = split_keywords(x, weights, bias=biases, activation=activation, epilogue=epilogue)
+    if not isinstance(bs, (tuple, list)) or not 2 <= len(bs) <= MAX_SIBLINGS:
+        got = len(bs) if isinstance(bs, (tuple, list)) else f"a {type(bs).__name__}"
+        raise ArgumentError(f"Expected a list of 2 to {MAX_SIBLINGS} weights, but got {got}.")
+    if any(like_gemm.get(name) is not None for name in ("out", "offsets", "gated")):
+        raise ArgumentError("Expected siblings with no out, offsets or gate.")
+    if isinstance(biases := like_gemm.get("bias"), (tuple, list)):
+        present = [bias for bias in biases if bias is not None]
+        like_gemm["bias"] = [present[0].new_zeros(()) if it is None else it for it in biases] if present else None
+    call_key, values = split_keywords(a, list(bs), **like_gemm)
     given = {}
     for name, value in zip(call_key.names, values, strict=True):
         if type(value) not in (tuple, list):
             given[name] = value
-        elif len(value) == len(weights):
+        elif len(value) == len(bs):
             given.update({sibling_slot(name, sibling): each for sibling, each in enumerate(value)})
         else:
-            raise ArgumentError(f"Expected {name} for each of {len(weights)} weights, but got {len(value)}.")
-    return CallKey(tuple(given), call_key.activation, call_key.recipe, weight_layout=True), tuple(given.values())
+            raise ArgumentError(f"Expected {name} for each of {len(bs)} weights, but got {len(value)}.")
+    return CallKey(tuple(given), *call_key[1:]), tuple(given.values())
 
 
 def activation_name(activation: Any) -> str:
