@@ -29,7 +29,7 @@ endif
 RUN := $(PYTHON) -P
 TILEWRIGHT := $(RUN) -m tilewright.tuner
 
-.PHONY: tune test lint
+.PHONY: tune test lint changes
 
 tune: $(call ready,tune)
 ifeq ($(GPU),)
@@ -47,6 +47,10 @@ lint: $(call ready,lint) $(LINKS)
 	$(RUN) -m ruff format --check .
 	MYPYPATH=$(NAMESPACE) $(RUN) -m mypy $(PACKAGES:%=-p tilewright.%)
 	PYTHONPATH=$(NAMESPACE):$$PYTHONPATH $(RUN) -c "from importlinter.cli import lint_imports_command as run; run()"
+
+# How many kernels have changed since the published figures. It fails for none of them.
+changes: $(call ready,test)
+	$(TILEWRIGHT) store changes --format csv >/dev/null
 
 .venv/ready-to-test: EXTRAS := [test,postgres]
 .venv/ready-to-lint: EXTRAS := [lint]

@@ -85,6 +85,14 @@ def test_a_mistake_gets_one_line(run, words, message):
     assert "secret" not in line
 
 
+@pytest.fixture(autouse=True)
+def launch_caches(monkeypatch):
+    """The homes for which the native launch cache was asked. A real build takes 15 s."""
+    homes = []
+    monkeypatch.setattr("tilewright.operators.native.build._build", homes.append)
+    return homes
+
+
 @pytest.fixture
 def warmup(run):
     return lambda *words: json.loads(run("warmup", *words, "--format", "json"))[0]
@@ -145,6 +153,11 @@ def test_nothing_is_compiled_where_torch_won(warmup, spilling):
     settings.home().store.add(Record(settings.key_of(SMALL, H100), config, 9.0, torch_us=3.0))
     row = warmup("24x48x64")
     assert (row["on_torch"], row["kernels"]) == (1, 0)
+
+
+def test_warmup_builds_the_launch_cache_that_a_frozen_process_cannot(warmup, spilling, launch_caches):
+    warmup("24x48x64")
+    assert launch_caches == [settings.home()]
 
 
 def test_a_cache_that_cannot_be_written_is_an_error(run, spilling, home):

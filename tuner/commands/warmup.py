@@ -1,6 +1,7 @@
 """`tilewright warmup`: compile, ahead of time, the kernels that a workload's calls will launch."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import typer
@@ -28,9 +29,17 @@ def warmup(
     """Compile the kernels that a workload will launch, so that no call waits for the compiler."""
     problems = with_every_m(workload.problems) if every_m else workload.problems
     card = _card(gpu)
-    from tilewright.tuner.workloads.warmup import warm  # it imports torch
+    from tilewright.operators import settings  # these import torch
+    from tilewright.operators.native import build
+    from tilewright.tuner.workloads.warmup import warm
 
-    warmed = warm(problems, card, _track)
+    with ThreadPoolExecutor(1) as thread:
+        launch_cache = thread.submit(build.load, settings.home())
+        warmed = warm(problems, card, _track)
+    try:
+        launch_cache.result()
+    except SetupError as error:
+        remark(f"{error} Under ops.enable, each product will cost more host time.")
     counts = {name: getattr(warmed, name) for name in ("problems", "on_torch", "kernels", "compiled")}
     print_table([{"gpu": card.name, **counts, "folder": str(warmed.cubins.folder)}], style)
 
