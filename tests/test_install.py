@@ -50,7 +50,7 @@ def run(site, tmp_path):
 
 def test_it_holds_every_source_and_data_file_and_nothing_else(source, site):
     expected = {path for path in files_of_packages(source) if path.suffix != ".pyc"}
-    assert Path("kernels/epilogue/math.cuh") in expected
+    assert Path("kernels/common/epilogue/math.cuh") in expected
     assert files_of_packages(site / "tilewright") == expected
     assert {path.name for path in (site / "tilewright").iterdir()} == set(PACKAGES)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "tilewright"}
@@ -58,7 +58,7 @@ def test_it_holds_every_source_and_data_file_and_nothing_else(source, site):
 
 
 def test_the_installed_copy_is_the_one_that_runs(site, run):
-    printed = run("-c", "from tilewright.kernels.epilogue import cuda; print(cuda.__file__)")
+    printed = run("-c", "from tilewright.kernels.common.epilogue import cuda; print(cuda.__file__)")
     assert Path(printed.strip()).is_relative_to(site)
 
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.kernels.common.elementwise import ElementwiseKernel, elementwise_kernel
+from tilewright.kernels.common.epilogue.cuda import epilogue_source, inputs_type
 from tilewright.kernels.cuda import constants
-from tilewright.kernels.epilogue.cuda import epilogue_source, inputs_type
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import Placement

@@ -7,7 +7,7 @@ from tilewright.kernels.dtypes import DType
 PARTIAL_SUM_COLS = 16  # what one warp holds of a row when N lies along wgmma's rows
 MAX_INDEX = 2**24  # fp32 counts exactly up to here
 
-# Each is a function of the same name in the `math*.cuh` files and in `on_torch.py`. A comparison gives 1 or 0.
+# Each is a function of the same name in `common/epilogue/math*.cuh` and `on_torch.py`. A comparison gives 1 or 0.
 ARITY = {
     **dict.fromkeys(("neg", "abs", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"), 1),
     **dict.fromkeys(("sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu", "gelu", "gelu_tanh", "silu"), 1),

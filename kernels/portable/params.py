@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilewright.kernels.epilogue.cuda import inputs_type
+from tilewright.kernels.common.epilogue.cuda import inputs_type
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, Placement, Strides
 from tilewright.kernels.params import INT, Param, Params, matrix, pointer
 from tilewright.kernels.problem import Problem

@@ -2,9 +2,9 @@
 
 from textwrap import indent
 
+from tilewright.kernels.common.epilogue.cuda import epilogue_source
 from tilewright.kernels.cuda import constants, groups_source, index_function, prelude, read_sources, struct
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.cuda import epilogue_source
 from tilewright.kernels.portable.params import params_of
 from tilewright.kernels.portable.traits import KernelTraits, OperandTile, Subtile, uses_fma
 from tilewright.kernels.problem import Grouping

@@ -5,8 +5,8 @@ from functools import cache, lru_cache, reduce
 from itertools import groupby
 from pathlib import Path
 
+from tilewright.kernels.common.epilogue.cuda import epilogue_source
 from tilewright.kernels.cuda import constants, prelude, read_sources
-from tilewright.kernels.epilogue.cuda import epilogue_source
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.tma.part import Barrier, Kind
 from tilewright.kernels.tma.tile import PRODUCER_REGISTERS

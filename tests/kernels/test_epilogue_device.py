@@ -6,11 +6,11 @@ import pytest
 import torch
 from harness import CUBINS, launch
 
+from tilewright.kernels.common.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.cuda import constants, prelude
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue import on_torch
 from tilewright.kernels.epilogue.operations import ARITY
-from tilewright.kernels.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.problem import Problem
 

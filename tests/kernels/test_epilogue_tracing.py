@@ -265,7 +265,8 @@ def test_only_functions_and_known_terms_are_taken():
 def test_tracing_and_generating_source_need_no_torch():
     script = """
 import sys
-from tilewright.kernels.epilogue import cuda, function, math, trace
+from tilewright.kernels.common.epilogue import cuda
+from tilewright.kernels.epilogue import function, math, trace
 from tilewright.kernels.problem import Problem
 program = trace.trace(user=function.epilogue(lambda acc: math.gelu(acc)).recipe).program
 assert "op::gelu" in cuda.epilogue_source(Problem.of(8, 8, 8, epilogue=program)) and "torch" not in sys.modules

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from tilewright.kernels.common.epilogue.cuda import inputs_type
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.cuda import inputs_type
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot
 from tilewright.kernels.params import Param, matrix

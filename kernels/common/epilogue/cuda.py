@@ -4,9 +4,9 @@ import math
 import struct
 from functools import partial
 
+from tilewright.kernels.common.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.cuda import constants, read_sources
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.precision import math_source, real_dtype
 from tilewright.kernels.epilogue.program import IDENTITY, Input, InputKind, Term
 from tilewright.kernels.operands import Placement, input_slot
 from tilewright.kernels.params import ParamType
