@@ -104,7 +104,8 @@ class _Search:
         self._problem, self._gpu, self._preferred, self._native = problem, gpu, preferred, native
         # torch would take every SM, and its grouped kernels trust their offsets, which only its own callers promise.
         trusted = native or problem.grouping is Grouping.NONE
-        self._torch_may_win = options.may_fall_back and not options.sm_limit and trusted
+        # Its times are those of plain weights, but it would have to dequantise a packed one at every call.
+        self._torch_may_win = options.may_fall_back and not options.sm_limit and trusted and not problem.weight_format
         self._stores = {Origin.TUNED: settings.home(options).store, Origin.SHIPPED: SHIPPED.store}
         self._key = key = settings.key_of(problem, gpu, options)
         # A winner of the normal mode serves batch-invariant calls too, if it keeps K whole.
