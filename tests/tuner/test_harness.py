@@ -14,6 +14,7 @@ from tilewright.kernels.config import FamilyName
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.operators import fallback, settings
 from tilewright.results import Key
 from tilewright.tuner.measure import context as context_module
@@ -77,6 +78,18 @@ def test_a_real_kernel_passes_on_the_emulator(emulator, open_context, name):
     results = harness.race([config, Peer.TORCH], replace(FINAL, rounds=1, burst_us=1))
     assert results.failures == {}
     assert results.timings[config].error == pytest.approx(results.timings[Peer.TORCH].error, rel=0.05)
+
+
+@pytest.mark.parametrize("text", ["int4-g128-zp", "int8", "fp8-g128", "mxfp4-g32", "nvfp4-g16"])
+def test_a_quantised_weight_races_torch_on_its_plain_values(emulator, open_context, monkeypatch, text):
+    problem = Problem.of(5, 72, 200, weight_format=WeightFormat.parse(text))
+    monkeypatch.setattr("tilewright.tuner.measure.harness.sets_wanted", lambda problem: 2)
+    harness = harness_on(open_context(emulated=True), problem)
+    config = next(it for it in family(FamilyName.HOPPER).shortlist(problem, H100) if not it.splits_k)
+    results = harness.race([config, Peer.TORCH], replace(FINAL, rounds=1, burst_us=1))
+    assert results.failures == {}
+    assert max(timing.error for timing in results.timings.values()) < 0.005
+    assert 0.5 < harness.sets.outputs(0)[0].std() < 2
 
 
 def test_a_race_rests_before_every_turn(open_context):

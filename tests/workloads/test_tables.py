@@ -100,6 +100,8 @@ def test_settings_fill_only_what_a_row_leaves_open(read):
         ("bias", "maybe", "bias to be true or false"),
         ("block_scaled", "maybe", "true or false"),
         ("block_scaled", "true", "FP8"),
+        ("weight_format", "int3", "such as int4-g128"),
+        ("weight_format", "int4-g48", "not 48"),
         ("b_dtype", "int8", "int8"),
         ("precision", "tf32", "fp32"),
         ("group", "a,b", "cells, but got"),

@@ -21,6 +21,7 @@ from tilewright.tuner.measure.errors import MeasurementError, one_line
 from tilewright.tuner.measure.graph_timer import STALLS_US, Burst, Call, GraphTimer
 from tilewright.tuner.measure.methods import FINAL, RERANK, SCREEN, Method, rough_us
 from tilewright.tuner.measure.operand_sets import OperandSets, poison, set_bytes, sets_wanted
+from tilewright.tuner.measure.packed_weights import unquantised
 from tilewright.tuner.measure.peers import cublaslt, inductor
 from tilewright.tuner.measure.reference import Reference, reference_bytes
 
@@ -153,10 +154,13 @@ class Harness:
         return _Prepared(lambda index: launch(sets.values[index]), self._private_outputs, first_us)
 
     def _prepare_torch(self, compiled: bool = False) -> _Prepared:
-        problem, sets = self._key.problem, self.sets
-        binder = inductor.binder(problem, sets.slots(0)) if compiled else partial(fallback.bound, problem)
-        bound = cache(lambda index: binder(sets.slots(index)))
+        plain = cache(lambda index: unquantised(self._key.problem, self.sets.slots(index)))
+        problem = plain(0)[0]
+        binder = inductor.binder(*plain(0)) if compiled else partial(fallback.bound, problem)
+        bound = cache(lambda index: binder(plain(index)[1]))
         outputs = bound(0)()
+        for index in range(self.sets.count if self._key.problem.weight_format else 0):  # not inside a timed graph
+            plain(index)
         capturable = problem.grouping is Grouping.NONE or self._context.can_capture(bound(0))
         return _Prepared(lambda index: bound(index)(), outputs, capturable=capturable)
 

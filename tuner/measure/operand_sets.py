@@ -11,6 +11,7 @@ from tilewright.kernels.problem import Problem
 from tilewright.operators.tensors import torch_dtype
 from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.methods import COLD_BYTES
+from tilewright.tuner.measure.packed_weights import draw_packed
 
 MOST_SETS = 256
 NUMBER = 0.75  # every number that an epilogue takes by value
@@ -91,6 +92,11 @@ class OperandSets:
         elements = memory.view(torch_dtype(operand.dtype))
         if slot == "offsets":
             elements[:, : self.problem.batch] = torch.tensor(group_ends(self.problem), device=device)
+        elif slot in B_SLOTS and self.problem.weight_format:
+            packed = [
+                draw_packed(self.problem, deviations(self.problem)[1], self._generator) for _ in range(operand.shape[0])
+            ]
+            elements[:, : operand.bytes] = torch.stack(packed).flatten()
         elif slot not in self.out_slots:
             self._draw(slot, elements)
         return memory

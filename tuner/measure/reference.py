@@ -12,6 +12,7 @@ import torch
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.program import IDENTITY
+from tilewright.kernels.formats.packing import values_of_slot
 from tilewright.kernels.operands import B_SLOTS, input_slot, operands
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
 from tilewright.operators.tensors import torch_dtype
@@ -48,7 +49,8 @@ def reference_bytes(problem: Problem) -> int:
     wide_bytes = wide_dtype(problem).itemsize
     kept = problem.epilogue.outputs * elements["out"] * (wide_bytes + 4 * max(problem.out_dtype.bytes, 2) + 2)
     pieces = _TEMPORARIES * problem.planes * min(elements["out"], PIECE_ELEMENTS)
-    inputs = (elements["a"] + problem.planes * elements["b"]) * (3 if problem.block_scaled else 1)
+    b_elements = 2 * problem.batch * problem.n * problem.k if problem.weight_format else elements["b"]  # it is decoded
+    inputs = (elements["a"] + problem.planes * b_elements) * (3 if problem.block_scaled else 1)
     return kept + torch.float64.itemsize * inputs + wide_bytes * pieces
 
 
@@ -127,7 +129,8 @@ class Reference:
 
 def _products(problem: Problem, slots: Slots) -> Iterator[tuple[Piece, list[torch.Tensor]]]:
     """Each piece of the output, with its sums for each plane."""
-    a, planes = slots["a"].double(), [slots[slot].double() for slot in B_SLOTS[: problem.planes]]
+    a, held = slots["a"].double(), [slots[slot] for slot in B_SLOTS[: problem.planes]]
+    planes = [(values_of_slot(problem, b) if problem.weight_format else b).double() for b in held]
     if problem.block_scaled:
         a = a * slots["scale_a"].repeat_interleave(SCALE_BLOCK, 2)[:, :, : problem.k]
         scale_b = slots["scale_b"].repeat_interleave(SCALE_BLOCK, 1).repeat_interleave(SCALE_BLOCK, 2)

@@ -10,6 +10,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY, Program
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Grouping, Major, Precision, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads.entry import Entry
 from tilewright.tuner.workloads.fusions import fusion_name, with_fusion
 from tilewright.tuner.workloads.settings import ReadSettings
@@ -19,7 +20,7 @@ E = TypeVar("E", bound=StrEnum)
 
 USUAL_COLUMNS = ("group", "batch", "m", "n", "k", "dtype", "a_major", "b_major", "count")
 _FLAGS = ("a_aligned", "b_aligned", "out_aligned", "block_scaled")
-RARE_COLUMNS = ("time_us", "b_dtype", "out_dtype", "precision", "grouping", "epilogue", *_FLAGS)
+RARE_COLUMNS = ("time_us", "b_dtype", "out_dtype", "precision", "grouping", "epilogue", "weight_format", *_FLAGS)
 COLUMNS = {*USUAL_COLUMNS, *RARE_COLUMNS, "groups"}
 
 _TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
@@ -43,6 +44,7 @@ def entry_of_row(cells: dict[str, str], settings: ReadSettings) -> Entry:
         batch=_positive(cells.get("groups") or cells.get("batch", "1"), "batch"),
         grouping=grouping,
         precision=_choice(cells.get("precision", implied_precision), "precision", *Precision),
+        weight_format=WeightFormat.parse(cells["weight_format"].lower()) if "weight_format" in cells else None,
         **{name: parse_dtype(cells[name]) for name in ("b_dtype", "out_dtype") if name in cells},
     )
     problem = _with_epilogue(problem, cells["epilogue"]) if "epilogue" in cells else problem
@@ -60,9 +62,11 @@ def row_of_entry(entry: Entry) -> dict[str, Any]:
     plain = Problem.of(p.m, p.n, p.k, p.dtype)
     rare = {name: getattr(p, name) for name in ("b_dtype", "out_dtype", "precision", "grouping")}
     row |= {name: value for name, value in rare.items() if value != getattr(plain, name)}
+    row |= {"weight_format": str(p.weight_format)} if p.weight_format else {}
     if p.epilogue != IDENTITY:
         row["epilogue"] = fusion_name(p) or p.epilogue.text
-    assumed = Problem.of(p.m, p.n, p.k, p.dtype, p.a_major, p.b_major, b_dtype=p.b_dtype, out_dtype=p.out_dtype)
+    types = {name: getattr(p, name) for name in ("b_dtype", "out_dtype", "weight_format")}
+    assumed = Problem.of(p.m, p.n, p.k, p.dtype, p.a_major, p.b_major, **types)
     return row | {name: getattr(p, name) for name in _FLAGS if getattr(p, name) != getattr(assumed, name)}
 
 
@@ -74,6 +78,12 @@ def _coherent(p: Problem) -> Problem:
         raise ArgumentError(f"Expected fp32 with the precision tf32, but got {p.dtype}.")
     if (p.block_scaled or p.precision is Precision.FAST_ACCUM) and not p.dtype.is_fp8:
         raise ArgumentError(f"Expected FP8 with block_scaled or fast_accum, but got {p.dtype}.")
+    if p.weight_format and (reason := p.weight_format.why_invalid()):
+        raise ArgumentError(f"Expected a weight_format that kernels take, but {reason}.")
+    if p.weight_format and (p.dtype not in (DType.BF16, DType.FP16) or p.b_major is not Major.K):
+        raise ArgumentError(
+            f"Expected bf16 or fp16 and b_major k with a weight_format, but got {p.dtype} and {p.b_major}."
+        )
     return p
 
 
