@@ -1,1 +1,1 @@
-"""Quantised weights: where each bit of a packed block lies, the parts that decode it, and packing by torch."""
+"""Quantised weights: where each bit of a packed block lies, the parts that load and decode it, and packing by torch."""

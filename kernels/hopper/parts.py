@@ -4,6 +4,7 @@ from functools import cache, lru_cache
 
 from tilewright.kernels.formats.floats import FloatDecoder
 from tilewright.kernels.formats.integers import IntegerDecoder
+from tilewright.kernels.formats.loader import PackedLoader
 from tilewright.kernels.hopper.gemm import Gemm
 from tilewright.kernels.hopper.mainloops.block_scaled import BlockScaledMainLoop
 from tilewright.kernels.hopper.mainloops.decoding import DecodingMainLoop
@@ -12,7 +13,6 @@ from tilewright.kernels.hopper.mainloops.promoting import PromotingMainLoop
 from tilewright.kernels.problem import Grouping, Major, Problem
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.loaders.block_scales import BlockScaleLoader
-from tilewright.kernels.tma.loaders.packed import PackedLoader
 from tilewright.kernels.tma.loaders.tma import TmaLoaderA, TmaLoaderB
 from tilewright.kernels.tma.part import Part
 from tilewright.kernels.tma.pipeline import Pipeline

@@ -160,9 +160,7 @@ def test_the_weight_must_be_on_the_side_of_the_registers():
     assert "needs swap" in why_illegal(HopperConfig(**SMALL | {"tile_m": 128, "swap": False}), quantised(), H100)
 
 
-@pytest.mark.parametrize(
-    "problem", [quantised(12, 520, 1100), quantised(99, 520, 264, "int8", dtype="fp16")], ids=str
-)
+@pytest.mark.parametrize("problem", [quantised(12, 520, 1100), quantised(99, 520, 264, "int8", dtype="fp16")], ids=str)
 def test_configs_of_the_space_compile_and_are_right(card, problem):
     case = Case(problem, card)
     for config in compiled_sample(FAMILY, problem, H100, 3):

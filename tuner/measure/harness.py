@@ -201,6 +201,8 @@ class Harness:
 
 def _sets_that_fit(problem: Problem, free_bytes: int) -> int:
     each_bytes, fixed_bytes = 2 * set_bytes(problem), reference_bytes(problem)  # torch holds outputs of its own
+    if problem.weight_format:  # and a plain weight of its own
+        each_bytes += problem.dtype.size_bytes(problem.batch * problem.planes * problem.n * problem.k)
     fitting = int((USABLE_MEMORY * free_bytes - fixed_bytes) // each_bytes)
     if fitting < 1:
         needed_bytes = (fixed_bytes + each_bytes) / USABLE_MEMORY
