@@ -1,7 +1,8 @@
 """Which way a call takes: straight to a launch, through autograd, through the custom op, or through torch's own."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -33,6 +34,16 @@ _OUR_TYPES = (*PLAIN_TYPES, *TRACED_TYPES)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+class WeightType(NamedTuple):
+    """How a subclass that the custom op takes as B is multiplied outside it."""
+
+    run: Callable[[CallKey, tuple[Any, ...]], Any]  # it gives None where the call needs the custom op
+    as_launched: Callable[[GemmArgs], GemmArgs]  # with plain operands, which pose the same problem
+
+
+WEIGHT_TYPES: dict[type, WeightType] = {}
+
+
 def run(call_key: CallKey, values: tuple[Any, ...]) -> Any:
     if is_intercepted():
         values = autocast(call_key, converted(call_key, values))
@@ -57,7 +68,7 @@ def autocast(call_key: CallKey, values: tuple[Any, ...]) -> tuple[Any, ...]:
 def why_not_ours(args: GemmArgs) -> str | None:
     """Why only torch's own operators know what to do with this call."""
     for place, tensor in args.tensors().items():
-        if type(tensor) not in _OUR_TYPES:
+        if type(tensor) not in _OUR_TYPES and not (args.roles[place] is Role.B and type(tensor) in WEIGHT_TYPES):
             return f"{args.label(place)} is a {type(tensor).__name__}, and kernels take only plain tensors."
         if tensor.layout is not torch.strided or tensor.is_nested:
             return f"{args.label(place)} is sparse or nested, and kernels take only dense tensors."
@@ -80,11 +91,13 @@ def _described(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
 
 
 def _run_first(call_key: CallKey, given: tuple[Any, ...]) -> Any:
+    if (own := WEIGHT_TYPES.get(type(given[1]))) and (result := own.run(call_key, given)) is not None:
+        return result
     values = converted(call_key, given)
     if any(value is not original for value, original in zip(values, given, strict=True)):
         return run(call_key, values)
     args = _described(call_key, values)
-    if why_not_ours(args) or any(isinstance(tensor, TRACED_TYPES) for tensor in values):
+    if why_not_ours(args) or any(isinstance(tensor, (*TRACED_TYPES, *WEIGHT_TYPES)) for tensor in values):
         return _run_seen(args, values)
     if needs_gradients(args):
         launch = with_gradients(call_key, args, values)

@@ -4,7 +4,7 @@ Exported programs hold its schema and its operands' labels, so arguments may be 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from math import prod
@@ -73,7 +73,7 @@ def _kind(labels: tuple[str, ...], program: str, fast_accum: bool, out_dtype: An
     return GemmArgs(roles, names, (), program, fast_accum, out_dtype, pinned)
 
 
-def _parts(
+def parts(
     tensors: Sequence[torch.Tensor], numbers: Sequence[float] | None, labels: Sequence[str], *rest: Any
 ) -> tuple[GemmArgs, tuple[Any, ...]]:
     """The kind of call and its values, from the operator's arguments."""
@@ -87,20 +87,24 @@ def _parts(
 
 
 def _args(*given: Any) -> GemmArgs:
-    kind, values = _parts(*given)
+    kind, values = parts(*given)
     return kind.with_values(values)
 
 
 @never_compiled
 def _run(*given: Any) -> list[torch.Tensor]:
-    (kind, values), options = _parts(*given), given[-1]
-    if options or is_autocast_on() or torch.is_grad_enabled():
-        with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
-            result = prepare.launch_for(kind, values)(*values)
-    else:
-        result = prepare.launch_for(kind, values)(*values)
+    kind, values = parts(*given)
     if counters.observers:
         show_observers(kind.with_values(values))
+    return launched(prepare.launch_for, kind, values, given[-1])
+
+
+def launched(launch_for: Callable[..., Any], kind: GemmArgs, values: Any, options: str) -> list[torch.Tensor]:
+    if options or is_autocast_on() or torch.is_grad_enabled():
+        with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
+            result = launch_for(kind, values)(*values)
+    else:
+        result = launch_for(kind, values)(*values)
     return list(result) if isinstance(result, tuple) else [result]
 
 
@@ -122,7 +126,7 @@ def show_observers(args: GemmArgs) -> None:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     ctx.options = inputs[-1]
-    autograd.save(ctx, *_parts(*inputs))
+    autograd.save(ctx, *parts(*inputs))
 
 
 def _backward(ctx: Any, of_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -139,7 +143,7 @@ def _product(options: str, call_key: CallKey, values: tuple[Any, ...]) -> torch.
 
 def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.Tensor], list[int]]:
     """The mapped axis becomes the outermost axis of the batch."""
-    kind, pairs = _parts(*given)[0], list(zip(given[0], dims[0], strict=True))
+    kind, pairs = parts(*given)[0], list(zip(given[0], dims[0], strict=True))
     if Role.OFFSETS in kind.roles or Role.SCALE_A in kind.roles or kind.siblings > 1:
         places = range(info.batch_size)
         slices = [[tensor if dim is None else tensor.select(dim, place) for tensor, dim in pairs] for place in places]

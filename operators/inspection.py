@@ -102,4 +102,7 @@ def _split(a: Array, b: Array, c: Array | None, like_gemm: dict[str, Any]) -> tu
 
 def _described(a: Array, b: Array, c: Array | None, like_gemm: dict[str, Any]) -> GemmArgs:
     call_key, values = _split(a, b, c, like_gemm)
-    return describe(call_key, call.autocast(call_key, converted(call_key, values)))
+    args = describe(call_key, call.autocast(call_key, converted(call_key, values)))
+    for weight_type in call.WEIGHT_TYPES.values():
+        args = weight_type.as_launched(args)
+    return args

@@ -81,6 +81,8 @@ def describe(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
         role = args.roles[place]
         if role is Role.OFFSETS:
             readable[place] = tensor.contiguous()
+        elif role in (Role.SCALE_A, Role.SCALE_B) and tensor.dtype in (torch.bfloat16, torch.float8_e8m0fnu):
+            readable[place] = tensor.float()
         elif role is Role.INPUT and dtype in OPERAND_DTYPES and not (tensor.dtype in DTYPES or tensor.is_complex()):
             readable[place] = tensor.to(torch.float64 if dtype is torch.float64 else torch.float32)  # a mask, say
     return GemmArgs(args.roles, args.names, tuple(readable), *args[3:])

@@ -107,18 +107,22 @@ def make_problem(args: GemmArgs, tf32: bool = False, shape: Shape | None = None)
         row |= m == 1 and args.names[places[0]] in _VARY_ALONG_M and len(views[slot].shape) > 1
         return Input(InputKind.MATRIX if slot in program.totalled else _KINDS[row, col], views[slot].dtype, step)
 
+    if args.weight_format:
+        row_bytes = args.weight_format.row_bytes(k)
+        placement |= {slot: Strides(dtype.size_bytes(placement[slot].batch), 1, row_bytes) for slot in bs}
     a, b = placement["a"], placement["b"]
     a_major = Major.M if a.row == 1 and a.col != 1 else Major.K
     b_major = Major.N if b.col == 1 and b.row != 1 else Major.K
     problem = Problem(
         *(m, n, k, batch.extent, dtype, args.b.dtype, out_dtype, a_major, b_major),
         a_aligned=is_aligned("a", a_major is Major.K),
-        b_aligned=all(is_aligned(slot, b_major is Major.N) for slot in bs),
+        b_aligned=bool(args.weight_format) or all(is_aligned(slot, b_major is Major.N) for slot in bs),
         out_aligned=all(is_aligned(slot, True) for slot in stored),
         precision=_precision(dtype, args.fast_accum, tf32),
         block_scaled=Role.SCALE_A in args.roles,
         grouping=grouping,
         epilogue=_with_inputs(program, tuple(map(described, range(len(program.inputs))))),
+        weight_format=args.weight_format,
         siblings=tuple([sides[slot][1] for slot in bs]) if siblings > 1 else (),
     )
     return BatchedProblem(problem, placement, tuple(loops))

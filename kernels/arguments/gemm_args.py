@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tilewright.kernels.config import Config
 from tilewright.kernels.operands import Role, sibling_slot, slot_of
 from tilewright.kernels.problem import Grouping
+from tilewright.kernels.weight_format import WeightFormat
 
 _OF_EACH_SIBLING = (Role.B, Role.INPUT, Role.OUT)
 
@@ -29,6 +30,7 @@ class GemmArgs(NamedTuple):
     fast_accum: bool = False
     out_dtype: Any = None
     config: Config | None = None
+    weight_format: WeightFormat | None = None  # each B only stands for packed bytes, which begin where it does
 
     # How the caller's own arguments and results differ from the kernel's.
     sources: tuple[int, ...] = ()  # each operand's place among the caller's values. Empty: they are the same
@@ -73,7 +75,7 @@ class GemmArgs(NamedTuple):
             return [self]
         columns = self.roles, self.names, self.values
         parts = [[tuple([column[place] for place in places]) for column in columns] for places in self.sibling_places()]
-        return [GemmArgs(*part, self.program, self.fast_accum, self.out_dtype, self.config) for part in parts]  # type: ignore[call-arg, arg-type]
+        return [GemmArgs(*part, *self[3:8]) for part in parts]  # type: ignore[call-arg, arg-type]
 
     def places(self, role: Role) -> list[int]:
         return [place for place, each in enumerate(self.roles) if each is role]
@@ -103,9 +105,7 @@ class GemmArgs(NamedTuple):
 
     def with_values(self, values: Any) -> "GemmArgs":
         """A call of the same kind, made with the kernel's own operands."""
-        return GemmArgs(
-            self.roles, self.names, tuple(values), self.program, self.fast_accum, self.out_dtype, self.config
-        )
+        return GemmArgs(self.roles, self.names, tuple(values), *self[3:8])
 
     def present(self, outputs: Any, values: Any) -> Any:
         """The kernel's outputs as the caller gets them: a tensor, or a tuple. `values` are the caller's own."""
