@@ -1,6 +1,7 @@
 """Dispatch as the kernel of one of torch's operators."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -80,6 +81,6 @@ def _prepare(operator: str, kind: Any, given: dict[str, Any]) -> Substitute:
 
     def describe(values: tuple[Any, ...]) -> GemmArgs:
         args = bind(call_key, tuple(values[place] for place in places))
-        return args._replace(sources=tuple(places[source] for source in args.sources))
+        return replace(args, sources=tuple(places[source] for source in args.sources))
 
     return remember(kind, values, substitute(values, describe), constants)

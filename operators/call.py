@@ -1,6 +1,7 @@
 """Which way a call takes: straight to a launch, through autograd, through the custom op, or through torch's own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def _run_first(call_key: CallKey, given: tuple[Any, ...]) -> Any:
 
 
 def with_gradients(call_key: CallKey, args: GemmArgs, values: tuple[Any, ...]) -> Launch:
-    get, kind = prepare.operand_getter(args, values, partial(describe, call_key)), args._replace(values=())
+    get, kind = prepare.operand_getter(args, values, partial(describe, call_key)), replace(args, values=())
     apply = partial(autograd.Product.apply, args.with_values(()), run)
     if kind.squeezed or kind.transposed or kind.returns_tuple:
         return lambda *values: kind.present(apply(*get(values)), values)

@@ -271,7 +271,7 @@ def _after_copies(args: GemmArgs, describe: Describe, native: bool, scattered: l
 
     kind, first = args.with_values(()), copied(args)
     inner = prepare(kind.with_values(first), first, kind.with_values, native)
-    presenter = args._replace(values=())
+    presenter = replace(args, values=())
 
     def launch(*values: Any) -> Any:
         result = inner.launch(*copied(describe(values)))
@@ -301,7 +301,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _on_torch(args: GemmArgs, values: Values, describe: Describe, choice: Choice) -> Prepared:
     tally, get, multiply = counters.tally_for(choice), operand_getter(args, values, describe), fallback.prepared(args)
-    kind, writes_out = args._replace(values=()), Role.OUT in args.roles
+    kind, writes_out = replace(args, values=()), Role.OUT in args.roles
     read = [_reader(_offset(value, value)) for value in args.values]
     may_overlap = overlap_screen(args, range(len(read)))
 
@@ -317,7 +317,7 @@ def _on_torch(args: GemmArgs, values: Values, describe: Describe, choice: Choice
 
 def _on_nothing(args: GemmArgs, shape: Shape) -> Launch:
     """Only a reduction of nothing has elements: a sum's are 0, and the others' -inf."""
-    kind, writes = args._replace(values=()), Program.parse(args.program).writes * args.siblings
+    kind, writes = replace(args, values=()), Program.parse(args.program).writes * args.siblings
     allocators = [devices.allocator(args.a.device, *spec) for spec in output_specs(args, shape)]
     reduced = {place: write.reduction.combine for place, write in enumerate(writes) if write.reduction}
 

@@ -1,6 +1,7 @@
 """`GemmArgs` of torch's tensors: their dtypes, whether they fit together, and their problem."""
 
 import os
+from dataclasses import replace
 from numbers import Number, Real
 from typing import Any
 
@@ -85,7 +86,8 @@ def describe(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
             readable[place] = tensor.float()
         elif role is Role.INPUT and dtype in OPERAND_DTYPES and not (tensor.dtype in DTYPES or tensor.is_complex()):
             readable[place] = tensor.to(torch.float64 if dtype is torch.float64 else torch.float32)  # a mask, say
-    return GemmArgs(args.roles, args.names, tuple(readable), *args[3:])
+    presented = args.sources, args.squeezed, args.transposed, args.returns_tuple
+    return GemmArgs(args.roles, args.names, tuple(readable), *args.options, *presented)
 
 
 def result_dtype(args: GemmArgs) -> torch.dtype:
@@ -170,7 +172,7 @@ def problem_of(args: GemmArgs, shape: Shape) -> BatchedProblem:
     try:
         for place, tensor in args.tensors().items():
             views[place] = View(DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), _address(tensor))
-        viewed = args._replace(values=tuple(views), out_dtype=DTYPES[out_dtype])
+        viewed = replace(args, values=tuple(views), out_dtype=DTYPES[out_dtype])
     except KeyError as error:
         raise UnsupportedError(f"No kernel reads or writes {error}.") from None
     try:

@@ -1,7 +1,8 @@
 """The one description of a call. Its values are torch's tensors or `View`s of them, and numbers."""
 
+from dataclasses import dataclass
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.kernels.config import Config
 from tilewright.kernels.operands import Role, sibling_slot, slot_of
@@ -16,7 +17,10 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (float, int)) or not hasattr(value, "ndim") or isinstance(value, Number)
 
 
-class GemmArgs(NamedTuple):
+@dataclass(
+    unsafe_hash=True
+)  # never changed. Freezing would slow it, and torch 2.10 traces no property of a named tuple
+class GemmArgs:
     """Operands as kernels take them: A, each B, offsets and block scales, the epilogue's inputs in its order, outputs.
 
     Several B's with no gate are siblings. Each then has all of the program's inputs and outputs, sibling by sibling.
@@ -60,6 +64,11 @@ class GemmArgs(NamedTuple):
     def siblings(self) -> int:
         return 1 if self.program.startswith("gated;") else self.roles.count(Role.B)
 
+    @property
+    def options(self) -> tuple[str, bool, Any, Config | None, WeightFormat | None]:
+        """The fields from `program` to `weight_format`."""
+        return self.program, self.fast_accum, self.out_dtype, self.config, self.weight_format
+
     def sibling_places(self) -> list[list[int]]:
         """The places of each sibling's operands, with those that they share."""
         own: list[list[int]] = [[] for _ in range(self.siblings)]
@@ -75,7 +84,7 @@ class GemmArgs(NamedTuple):
             return [self]
         columns = self.roles, self.names, self.values
         parts = [[tuple([column[place] for place in places]) for column in columns] for places in self.sibling_places()]
-        return [GemmArgs(*part, *self[3:8]) for part in parts]  # type: ignore[call-arg, arg-type]
+        return [GemmArgs(roles, names, values, *self.options) for roles, names, values in parts]
 
     def places(self, role: Role) -> list[int]:
         return [place for place, each in enumerate(self.roles) if each is role]
@@ -105,7 +114,7 @@ class GemmArgs(NamedTuple):
 
     def with_values(self, values: Any) -> "GemmArgs":
         """A call of the same kind, made with the kernel's own operands."""
-        return GemmArgs(self.roles, self.names, tuple(values), *self[3:8])
+        return GemmArgs(self.roles, self.names, tuple(values), *self.options)
 
     def present(self, outputs: Any, values: Any) -> Any:
         """The kernel's outputs as the caller gets them: a tensor, or a tuple. `values` are the caller's own."""
