@@ -22,6 +22,7 @@ from tilewright.kernels.errors import (
 )
 from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear, sibling_linear
 from tilewright.operators.counters import stats
+from tilewright.operators.cross_entropy.api import linear_cross_entropy
 from tilewright.operators.inspection import explain, get_operators
 from tilewright.operators.override import enable
 from tilewright.operators.patching import patch
@@ -53,6 +54,7 @@ __all__ = [
     "get_operators",
     "grouped_gemm",
     "linear",
+    "linear_cross_entropy",
     "math",
     "options",
     "patch",

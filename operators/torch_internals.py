@@ -25,6 +25,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_autocast_on = _C._is_any_autocast_enabled
 has_function_mode = _C._is_torch_function_mode_enabled
 without_function_modes = _C.DisableTorchFunction
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # in a backward pass: its `retain_graph`
 mark_changed = _C._increment_version  # takes a list of tensors
 
 scaled_mm, int_mm, grouped_mm = torch._scaled_mm, torch._int_mm, torch._grouped_mm
