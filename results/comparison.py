@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Problem
+from tilewright.results.model_runs import ModelRun, StepMeasurement
 from tilewright.results.runs import Measurement, Run
 
 NOISE_WIDTHS = 3  # a change counts from this many times the two runs' combined noise
@@ -25,10 +26,10 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """Of one problem or, where `problem` is None, of the geometric mean of a group."""
+    """Of one problem, of a model's step by its name or, where `problem` is None, of the geometric mean of a group."""
 
     group: str
-    problem: Problem | None
+    problem: Problem | str | None
     old_us: float | None
     new_us: float | None
     torch_slowdown: float  # torch's new time over its old one, or 1 if it was not raced both times
@@ -88,14 +89,35 @@ def compare(old: Run, new: Run) -> Comparison:
         for row in new.measurements
         if row.problem in before
     ]
-    timed = [[change for change in problems if change.group == group and change.slowdown] for group in new.groups()]
+    return _with_groups(problems)
+
+
+def compare_models(old: ModelRun, new: ModelRun) -> Comparison:
+    """The baseline takes torch's place."""
+    before = {row.name: row for row in old.measurements}
+    return _with_groups([_step_change(before[row.name], row) for row in new.measurements if row.name in before])
+
+
+def _with_groups(problems: list[Change]) -> Comparison:
+    groups = dict.fromkeys(change.group for change in problems)
+    timed = [[change for change in problems if change.group == group and change.slowdown] for group in groups]
     return Comparison(tuple(problems), tuple(_group_change(changes) for changes in timed if len(changes) > 1))
 
 
 def _problem_change(old: Measurement, new: Measurement) -> Change:
     torch_slowdown = new.torch_us / old.torch_us if old.torch_us and new.torch_us else 1.0
-    tolerance = max(LEAST_CHANGE, NOISE_WIDTHS * math.hypot(old.noise, new.noise))
-    return Change(new.group, new.problem, old.time_us, new.time_us, torch_slowdown, tolerance)
+    return Change(new.group, new.problem, old.time_us, new.time_us, torch_slowdown, _tolerance(old.noise, new.noise))
+
+
+def _step_change(old: StepMeasurement, new: StepMeasurement) -> Change:
+    old_us, new_us = (row.ours.time_us if row.ours else None for row in (old, new))
+    baseline_slowdown = new.baseline.time_us / old.baseline.time_us if old.baseline and new.baseline else 1.0
+    tolerance = _tolerance(*(row.ours.noise for row in (old, new) if row.ours))
+    return Change(new.group, new.name, old_us, new_us, baseline_slowdown, tolerance)
+
+
+def _tolerance(*noises: float) -> float:
+    return max(LEAST_CHANGE, NOISE_WIDTHS * math.hypot(*noises))
 
 
 def _group_change(changes: list[Change]) -> Change:

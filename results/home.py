@@ -40,6 +40,10 @@ class Home:
         return self.data / "runs"
 
     @property
+    def model_runs(self) -> Path:
+        return self.data / "model_runs"
+
+    @property
     def traces(self) -> Path:
         return self.data / "traces"
 

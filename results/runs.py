@@ -62,14 +62,27 @@ class Measurement:
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values throughout."""
         data = fields_of(self) | {"problem": self.problem.to_json(), "config": self.config and self.config.to_json()}
-        # JSON has no NaN or infinity, and a wrong result is the last thing to lose.
-        return data | {name: str(data[name]) for name in _ERRORS if not math.isfinite(getattr(self, name) or 0)}
+        return data | errors_to_json(self, *_ERRORS)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         config = read_config(data["config"]) if data.get("config") else None
-        errors = {name: float(data[name]) for name in _ERRORS if data.get(name) is not None}
+        errors = errors_from_json(data, *_ERRORS)
         return build(cls, data, problem=read_problem(data["problem"]), config=config, **errors)
+
+
+def errors_to_json(row: Any, *names: str) -> dict[str, str]:
+    """Those that need to be text: JSON has no NaN or infinity, and a wrong result is the last thing to lose."""
+    return {name: str(getattr(row, name)) for name in names if not math.isfinite(getattr(row, name) or 0)}
+
+
+def errors_from_json(data: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: float(data[name]) for name in names if data.get(name) is not None}
+
+
+def run_file_name(label: str, measured_at: str) -> str:
+    moment = re.sub(r"\W", "", measured_at.removesuffix("+00:00"))
+    return f"{moment}-{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[:60]}.json"
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:
@@ -150,9 +163,7 @@ class Run(Document):
 
     @property
     def file_name(self) -> str:
-        moment = re.sub(r"\W", "", self.measured_at.removesuffix("+00:00"))
-        label = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:60]
-        return f"{moment}-{label}.json"
+        return run_file_name(self.label, self.measured_at)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

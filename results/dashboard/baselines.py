@@ -13,6 +13,7 @@ def comparisons(runs: Sequence[Run]) -> list[View]:
     found = []
     for (new_index, new), (old_index, old) in combinations(enumerate(runs), 2):
         if share_a_problem(old, new):
+            places: dict[tuple[str, object], int]
             places = {(row.group, row.problem): place for place, row in enumerate(new.measurements)}
             changes = compare(old, new)
             problems = [[places[it.group, it.problem], *_figures(it)] for it in changes.problems if it.problem]

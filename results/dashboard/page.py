@@ -6,6 +6,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from tilewright.results.dashboard.baselines import comparisons
+from tilewright.results.dashboard.models import model_run_views
 from tilewright.results.dashboard.rows import View, run_view
 from tilewright.results.dashboard.savings import Estimator
 from tilewright.results.dashboard.sources import NEXT_STEP, Sources
@@ -30,6 +31,9 @@ def view(sources: Sources) -> View:
             *(run_view(run, None) for run in sources.tuned),
         ],
         "comparisons": comparisons(sources.runs),
+        "model_runs": model_run_views(sources.model_runs),
+        "first_view": "models" if sources.opens_on_models else "summary",
+        "shipped_models": sources.shipped_models,
         "searches": searches,
         "knobs": mean_importance(searches),
         "host": [asdict(timing) for timing in sources.host_timings],

@@ -13,6 +13,7 @@ from tilewright.results.comparison import require_shared_problem
 from tilewright.results.dashboard.tuned import as_runs, in_use
 from tilewright.results.files import MALFORMED, describe, read_json, reporting, skipping
 from tilewright.results.home import Home
+from tilewright.results.model_runs import ModelRun
 from tilewright.results.record import Record, read_gpu
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import SearchLog
@@ -49,6 +50,9 @@ class Sources:
     runs_left_out: int = 0
     shipped_runs: bool = False  # and winners
     shipped_traces: bool = False
+    model_runs: Sequence[ModelRun] = ()  # the newest first
+    shipped_models: bool = False
+    opens_on_models: bool = False  # the user's latest run is of models
 
     @property
     def all_runs(self) -> list[Run]:
@@ -58,17 +62,20 @@ class Sources:
 def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sources:
     """The runs in `paths`, the last of them first; else those of `homes`; else the shipped ones. Traces likewise."""
     named_homes = [Home.at(path) for path in paths if _is_home(path)]
-    found = [(_runs([Home.at(path)]), []) if _is_home(path) else _read(path) for path in paths]
-    runs = [run for more, _ in reversed(found) for run in more]
+    found = [(_every_run([Home.at(path)]), []) if _is_home(path) else _read(path) for path in paths]
+    given = [run for more, _ in reversed(found) for run in more]
     host_timings = [timing for _, more in found for timing in more]
-    if len(paths) == len(runs) == 2 and all(path.is_file() for path in paths):
+    named, homes = bool(given), named_homes or homes
+    given = given or _every_run(homes)
+    runs = [run for run in given if isinstance(run, Run)]
+    model_runs = [run for run in given if isinstance(run, ModelRun)]
+    if named and len(paths) == len(runs) == 2 and all(path.is_file() for path in paths):
         require_shared_problem(runs[1], runs[0])
-    named, homes = bool(runs), named_homes or homes
-    runs = runs or _runs(homes)
     own_records, shipped_records = [_records(home) for home in homes], _records(shipped)
     tuned = [run for records in own_records for run in as_runs(records)] if named_homes or not named else []
     if shipped_runs := not (runs or tuned):
-        runs, tuned = sorted(_runs([shipped]), key=lambda run: -len(run.measurements)), as_runs(shipped_records)
+        runs = sorted(_newest_first(Run.read_all(shipped.runs)), key=lambda run: -len(run.measurements))
+        tuned = as_runs(shipped_records)
     traces = _traces(homes)
     sources = Sources(
         runs[:MAX_RUNS],
@@ -77,12 +84,15 @@ def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sourc
         host_timings,
         records=[*chain(*own_records), *shipped_records],
         trace_records=[*chain(*own_records)] if traces else shipped_records,
-        named=named,
+        named=named and not shipped_runs,
         runs_left_out=len(runs[MAX_RUNS:]),
         shipped_runs=shipped_runs,
         shipped_traces=not traces,
+        model_runs=(model_runs or _newest_first(ModelRun.read_all(shipped.model_runs)))[:MAX_RUNS],
+        shipped_models=not model_runs,
+        opens_on_models=bool(given) and isinstance(given[0], ModelRun),
     )
-    if not (sources.all_runs or sources.traces or host_timings):
+    if not (sources.all_runs or sources.model_runs or sources.traces or host_timings):
         searched = "".join(f"{home.data} holds no run, tuned record or search, and " for home in homes)
         raise StoreError(f"There is nothing to show: {searched}this installation ships no measurements. {NEXT_STEP}")
     return sources
@@ -91,11 +101,11 @@ def gather(paths: Sequence[Path], homes: Sequence[Home], shipped: Home) -> Sourc
 def _is_home(path: Path) -> bool:
     home = Home.at(path)
     with reporting("read", path):
-        return home.runs.is_dir() or home.traces.is_dir() or home.store.path.is_file()
+        return any(map(Path.is_dir, (home.runs, home.model_runs, home.traces))) or home.store.path.is_file()
 
 
-def _runs(homes: Sequence[Home]) -> list[Run]:
-    return _newest_first([run for home in homes for run in Run.read_all(home.runs)])
+def _every_run(homes: Sequence[Home]) -> list[Any]:
+    return _newest_first([run for it in homes for run in (*Run.read_all(it.runs), *ModelRun.read_all(it.model_runs))])
 
 
 def _records(home: Home) -> list[Record]:
@@ -113,19 +123,22 @@ def _newest_first(documents: list[Any]) -> list[Any]:
     return sorted(documents, key=lambda document: document.measured_at)[::-1]
 
 
-def _read(given: Path) -> tuple[list[Run], list[HostTiming]]:
+def _read(given: Path) -> tuple[list[Any], list[HostTiming]]:
     """A file, or a folder's files."""
-    runs: list[Run] = []
+    runs: list[Run | ModelRun] = []
     host_timings: list[HostTiming] = []
     files = sorted(given.rglob("*.json")) if given.is_dir() else [given]
     if not files:
         raise StoreError(f"Expected runs or pytest-benchmark's files in {given}, but it holds no JSON. {NEXT_STEP}")
     for path in files:
         data = read_json(path)
-        is_pytests = isinstance(data, dict) and "benchmarks" in data
-        more_runs, more_timings = _from_pytest_benchmark(data, path) if is_pytests else ([Run.parse(data, path)], [])
-        runs += more_runs
-        host_timings += more_timings
+        fields = data if isinstance(data, dict) else {}
+        if "benchmarks" in fields:
+            more_runs, more_timings = _from_pytest_benchmark(data, path)
+            runs += more_runs
+            host_timings += more_timings
+        else:
+            runs.append(ModelRun.parse(data, path) if fields.get("kind") == ModelRun.KIND else Run.parse(data, path))
     return _newest_first(runs), host_timings
 
 

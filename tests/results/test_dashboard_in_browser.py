@@ -17,6 +17,7 @@ from tilewright.results import Key, Record
 from tilewright.results.dashboard.page import render
 from tilewright.results.dashboard.sources import HostTiming, Sources
 from tilewright.results.dashboard.tuned import as_runs
+from tilewright.results.model_runs import ModelRun, SideFigures, StepMeasurement
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import SearchLog, Trial
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Needs `chromium` on PATH."
 
 LABEL = "</script><script>ran=1</script><!--<img src=x onerror='ran=1'> {{7*7}} &amp; \"é`#%"
 GROUP = "<b>x</b></script>"
-VIEWS = ["summary", "step", "problems", "roofline", "weights", "comparison", "searches", "runs", "host"]
+VIEWS = ["summary", "step", "problems", "roofline", "weights", "comparison", "models", "searches", "runs", "host"]
 
 
 def row(m, group, count, time_us, torch_us, dtype="bf16", origin="tuned", **rest):
@@ -54,6 +55,24 @@ TRACES = [
     SearchLog(Key(H100.name, ROWS[1].problem), (TRIALS[0],), replayed=True),
 ]
 RECORDS = [Record(TRACES[0].key, TRIALS[-2].config, 10.5, 24.0)]
+
+
+def step(model, name, group, inductor_us, time_us, error=0.01):
+    sides = SideFigures(inductor_us, 0.001, 20.0, 0.01, 2 * 10**9), SideFigures(time_us, 0.001, 24.0, error, 5 * 10**8)
+    return StepMeasurement(model, name, group, *sides, our_share=0.75)
+
+
+STEPS = (
+    step("wide", "decode 1x512", "decode", 1600.0, 1000.0),
+    step("wide", "decode 32x512", "decode", 1800.0, 2000.0, math.nan),
+    step(LABEL, "training 2x2048", GROUP, 40_000.0, 40_000.0),
+    StepMeasurement("huge", "training 2x2048", GROUP, failure=LABEL),
+)
+MODEL_RUNS = [
+    ModelRun(LABEL, H100, STEPS, LABEL, {LABEL: LABEL}, "2026-01-09T00:00:00+00:00"),
+    ModelRun("broken", H100, STEPS[3:], measured_at="2026-01-08T00:00:00+00:00"),
+    ModelRun(LABEL, H100, (step("wide", "decode 1x512", "decode", 1600.0, 800.0),), measured_at="2026-01-07T00:00:00"),
+]
 SOURCES = Sources(
     [NEW, *EARLIER, BARE],
     tuned=as_runs(RECORDS),
@@ -62,6 +81,7 @@ SOURCES = Sources(
     records=RECORDS,
     trace_records=RECORDS,
     named=True,
+    model_runs=MODEL_RUNS,
 )
 
 
@@ -350,3 +370,36 @@ def test_with_no_run_the_page_gives_the_command_to_run_next(opening):
     with opening(Sources(traces=TRACES)) as page:
         assert page.locator("code").all_inner_texts() == [f"tilewright {it} 16x4096x4096" for it in ("tune", "bench")]
         assert (page.locator("nav a").all_inner_texts(), page.faults) == (["Summary", "Searches"], [])
+
+
+def test_models_show_their_means_by_group_and_all_that_went_badly(page):
+    follow(page, "Models")
+    assert page.inner_text("h1") == "A model's step runs at 1.13× the speed of Inductor. 1 of 3 loses."
+    assert page.locator(".tile b").all_inner_texts() == ["1.20×", "1.00×", "1.20×"]
+    assert column(page, "steps", "Speed-up") == ["1.60×", "0.90×", "1.00×", ""]
+    assert column(page, "steps", "Time since last run") == ["+25%", "", "", ""]
+    assert column(page, "steps", "On our kernels") == ["75%", "75%", "75%", ""]
+    assert column(page, "steps", "Compile, s")[0] == "24 / 20"
+    assert column(page, "steps", "Error")[:2] == ["1.0e-2 / 1.0e-2", "nan / 1.0e-2"]
+    assert column(page, "steps", "Extra memory, MB")[0] == "500 / 2,000"
+    assert page.locator(".notice.bad").all_inner_texts() == [
+        f"Failed: huge, training 2x2048 ({LABEL})",
+        "Less accurate than Inductor: wide, decode 32x512",
+        "Regressed since 2026-01-07 00:00: wide, decode 1x512",
+    ]
+
+
+def test_another_run_of_models_is_in_the_address(page):
+    visit(page, view="models")
+    page.select_option("#model-run", index=1)
+    assert page.inner_text("h1") == "No step of this run could be timed"
+    page.go_back()
+    assert "1.13×" in page.inner_text("h1")
+
+
+def test_a_page_of_models_alone_opens_on_them(opening):
+    with opening(Sources(model_runs=MODEL_RUNS[2:], opens_on_models=True)) as page:
+        assert page.inner_text("h1") == "A model's step runs at 2.00× the speed of Inductor. None loses."
+        follow(page, "Summary")
+        assert page.inner_text("h1") == "No speed-ups to show yet"
+        assert page.faults == []

@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import typer
+
+from tilewright.results.comparison import Comparison
 from tilewright.results.dashboard.accuracy import ERROR_ALLOWANCE
-from tilewright.results.runs import Measurement, Summary, mean_ratio
+from tilewright.results.model_runs import ModelRun
+from tilewright.results.runs import Measurement, Run, Summary, mean_ratio
 from tilewright.tuner.bench.rows import BenchRow
+from tilewright.tuner.tables import remark
 
 Row = dict[str, Any]
 
@@ -65,6 +70,17 @@ def loss_notes(rows: Sequence[Measurement]) -> list[str]:
 
 def missing_peer_notes(bench_rows: Sequence[BenchRow]) -> list[str]:
     return [f"Not raced: {peer} on {it.own.problem}. {why}" for it in bench_rows for peer, why in it.absent.items()]
+
+
+def report_comparison(old: Run | ModelRun, new: Run | ModelRun, changes: Comparison, subjects: str) -> None:
+    """It ends the command with status 1 if anything regressed."""
+    if (old.gpu.name, old.method) != (new.gpu.name, new.method):
+        remark(f"The old run was measured otherwise, on {old.gpu.name}: {old.method}.")
+    for change in changes.regressions:
+        remark(f"Regression: {change}")
+    if changes.regressions:
+        raise typer.Exit(1)
+    remark(f"None of the {len(changes.problems)} {subjects} in both runs regressed beyond the noise.")
 
 
 def _word(name: str) -> str:

@@ -1,8 +1,11 @@
-"""`tilewright bench`: race the kernels that dispatch chooses against torch and cuBLASLt."""
+"""`tilewright bench`: race the kernels that dispatch chooses against torch and cuBLASLt, or whole models."""
 
+import inspect
 import time
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +14,9 @@ from tilewright.operators import settings
 from tilewright.results import comparison
 from tilewright.results.runs import Run
 from tilewright.tuner.bench import report
+from tilewright.tuner.bench.models.cases import LAYERS, SUITES
+from tilewright.tuner.bench.models.command import bench_models
+from tilewright.tuner.bench.models.ways import Way
 from tilewright.tuner.bench.rows import BenchRow
 from tilewright.tuner.bench.running import bench_each, with_row
 from tilewright.tuner.measure.baselines import TORCH_ALONE, Baselines
@@ -20,11 +26,36 @@ from tilewright.tuner.progress import Progress
 from tilewright.tuner.tables import Format, FormatOption, print_table, remark
 from tilewright.tuner.workloads import Workload
 from tilewright.tuner.workloads.arguments import takes_workload
+from tilewright.tuner.workloads.models.worker import MAX_LAYERS
 
 _SAVE_EVERY_S = 5.0
+_ONLY_FOR_MODELS = ("layers", "way", "eager", "tuned", "profile")
 _LEFT_TO_CSV = ("noise", "no_pdl_us", "cublaslt_us", "unsupported")
 
 
+def _for_models(*names: str, help: str, **rest: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Whole models", **rest)
+
+
+def _or_models(command: Callable[..., None]) -> Callable[..., None]:
+    """A suite of whole models is no workload, so it is told apart before one is read."""
+    parameters, for_models = inspect.signature(command).parameters, inspect.signature(bench_models).parameters
+
+    @wraps(command)
+    def either(**given: Any) -> None:
+        changed = [name for name, value in given.items() if value != parameters[name].default]
+        if given["sources"][0] not in SUITES:
+            if stray := [name for name in changed if name in _ONLY_FOR_MODELS]:
+                raise ArgumentError(f"Expected --{stray[0]} only for whole models, as in `bench models config.json`.")
+            return command(**given)
+        if stray := [name for name in changed if name not in for_models]:
+            raise ArgumentError(f"Expected no --{stray[0].replace('_', '-')} for whole models: it is for products.")
+        return bench_models(**{name: given[name] for name in for_models})
+
+    return either
+
+
+@_or_models
 @takes_workload
 def bench(
     workload: Workload,
@@ -36,8 +67,16 @@ def bench(
     compare: Annotated[Path | None, typer.Option(metavar="OLD", help="Exit with 1 if slower than this run.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run here, not in the home.")] = None,
     style: FormatOption = Format.TABLE,
+    layers: Annotated[int, _for_models(min=1, max=MAX_LAYERS, help="How many of a model's layers to keep.")] = LAYERS,
+    way: Annotated[Way, _for_models(help="How our side reaches our kernels.")] = Way.BACKEND,
+    eager: Annotated[bool, _for_models("--eager", help="Compile neither side, and count the host's time.")] = False,
+    tuned: Annotated[bool, _for_models("--tuned", help="Use your store and cubins, not empty ones.")] = False,
+    profile: Annotated[bool, _for_models("--profile", help="Print the kernels of each step, on both sides.")] = False,
 ) -> None:
-    """Time our kernels, torch and the best of cuBLASLt's proposals in one race a problem, and save the run."""
+    """Time our kernels, torch and the best of cuBLASLt's proposals in one race a problem, and save the run.
+
+    With `models` as the workload, and any config.json files after it, race whole models against Inductor.
+    """
     old = Run.read(compare) if compare else None
     if old and not {row.problem for row in old.measurements} & set(workload.problems):
         raise ArgumentError(f"Expected {compare} to share a problem with this workload, but it has none of them.")
@@ -63,7 +102,7 @@ def bench(
     _show(run, bench_rows, style)
     remark(f"Measured on {run.gpu.name}: {run.method}. The run is in {path}.")
     if old:
-        _compare(old, run)
+        report.report_comparison(old, run, comparison.compare(old, run), "problems")
 
 
 def _show(run: Run, bench_rows: list[BenchRow], style: Format) -> None:
@@ -82,14 +121,3 @@ def _show(run: Run, bench_rows: list[BenchRow], style: Format) -> None:
 def _used(rows: list[report.Row]) -> list[str]:
     names = dict.fromkeys(name for row in rows for name in row)
     return [name for name in names if any(row.get(name) not in (None, "") for row in rows)]
-
-
-def _compare(old: Run, new: Run) -> None:
-    if (old.gpu.name, old.method) != (new.gpu.name, new.method):
-        remark(f"The old run was measured otherwise, on {old.gpu.name}: {old.method}.")
-    changes = comparison.compare(old, new)
-    for change in changes.regressions:
-        remark(f"Regression: {change}")
-    if changes.regressions:
-        raise typer.Exit(1)
-    remark(f"None of the {len(changes.problems)} problems in both runs regressed beyond the noise.")

@@ -29,7 +29,9 @@ def dashboard(
         raise ArgumentError(f"Expected the output's name to end in .html, but got {output}.")
     sources = gather(runs or [], [] if shipped else [Home.from_environment()], SHIPPED)
     publish(output, render(sources).encode())
-    if not sources.all_runs:
+    if sources.opens_on_models:
+        remark("The page opens on your latest run of whole models.")
+    elif not sources.all_runs:
         remark("There is no run or tuned record, of yours or shipped, so the page shows no speed-ups.")
         remark(NEXT_STEP)
     elif sources.shipped_runs and not shipped:

@@ -7,7 +7,7 @@ const lacking = (kind, id) => notice("", `This page has no ${kind} “${id}”, 
 function showHeader(scope, views, view) {
   $("views").replaceChildren(...views.map((each) => Object.assign(link({ view: each.name }, each.title), { ariaCurrent: each === view ? "page" : null })));
   $("views").querySelector("[aria-current]").scrollIntoView({ block: "nearest", inline: "nearest" });
-  $("run").hidden = !scope.run;
+  $("run").hidden = !scope.run || view.name === "models"; // which has a menu of its own
   fillSelect($("run"), DATA.runs.map((run) => [run, run.name]), scope.run, (run) => go(opening(run)));
   document.title = facts(view.title, view.ofRun && scope.run?.label, "Tilewright");
 }
@@ -35,7 +35,7 @@ function showPage() {
   const runId = chosen().get("run"), run = DATA.runs.find(({ id }) => id === runId) ?? DATA.runs[0];
   const scope = { run, rows: run ? filteredRows(run) : [] };
   const views = VIEWS.filter((view) => view.applies(scope));
-  const view = views.find(({ name }) => name === chosen().get("view")) ?? views[0];
+  const view = views.find(({ name }) => name === (chosen().get("view") ?? DATA.first_view)) ?? views[0];
   const ofRun = view.ofRun && run;
 
   function draw() {

@@ -1,0 +1,38 @@
+"""A card for a side of `bench models` to open. Nothing is compiled, and each compiler's steps take a set time."""
+
+import torch
+from fake_card import FakeCard
+
+from tilewright.kernels.gpu import H100
+
+STEP_US = {"inductor": 500.0, "tilewright": 400.0}
+
+
+def opener():
+    return StepCard(setattr)
+
+
+class StepCard(FakeCard):
+    def __init__(self, patch):
+        self.gpu, self.driver, self.now_us, self.rests_s = H100, self, 0.0, []
+        patch(torch, "compile", self._compile)
+
+    def _compile(self, function, backend, dynamic):
+        def run(*args, **kwargs):
+            self.now_us += STEP_US[backend]
+            return function(*args, **kwargs)
+
+        run.parameters = getattr(function, "parameters", None)
+        return run
+
+    def finish(self):
+        pass
+
+    def give_back_memory(self):
+        pass
+
+    def extra_bytes(self, step):
+        return sum(output.nbytes for output in step())
+
+    def kernel_spans(self, work):
+        return [("triton_per_fused_gemm", 104.0, 112.0), ("nvjet", 100.0, 110.0), ("tilewright_gemm", 111.0, 142.0)]

@@ -1,0 +1,89 @@
+"""`tilewright bench models`: run the cases, save the run and print it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tilewright.kernels.errors import ArgumentError
+from tilewright.operators import settings
+from tilewright.results.comparison import compare_models
+from tilewright.results.model_runs import ModelRun
+from tilewright.tuner.bench.models import report
+from tilewright.tuner.bench.models.cases import LAYERS, Case, Kind, read_cases
+from tilewright.tuner.bench.models.race import describe_method, prepared_races
+from tilewright.tuner.bench.models.ways import Setup, Way
+from tilewright.tuner.bench.report import report_comparison
+from tilewright.tuner.progress import Progress
+from tilewright.tuner.tables import Format, print_table, remark
+
+_LEFT_TO_CSV = ("group", "noise", "baseline_noise", "failure")
+
+
+def bench_models(
+    sources: Sequence[str],
+    group: str = "",
+    layers: int = LAYERS,
+    way: Way = Way.BACKEND,
+    eager: bool = False,
+    tuned: bool = False,
+    profile: bool = False,
+    compare: Path | None = None,
+    output: Path | None = None,
+    style: Format = Format.TABLE,
+) -> None:
+    suite, *paths = sources
+    cases = read_cases(suite, paths, layers, [item.strip() for item in group.split(",") if item.strip()])
+    setup, old = Setup(way, eager), ModelRun.read(compare) if compare else None
+    if not (cases := [case for case in cases if case.kind is not Kind.LOSS or way is Way.BACKEND]):
+        raise ArgumentError(f"Expected no --way {way} for the loss, which is an operator and no model.")
+    if old and (old.ours, old.baseline) != (str(setup), str(setup.baseline)):
+        raise ArgumentError(f"Expected the same sides as in {compare}, which races {old.ours} against {old.baseline}.")
+    if old and not {row.name for row in old.measurements} & {case.name for case in cases}:
+        raise ArgumentError(f"Expected {compare} to share a step with these models, but it has none of them.")
+    if profile and style is not Format.TABLE:
+        raise ArgumentError(f"Expected no --profile with --format {style}, which holds one table.")
+    label = " ".join(dict.fromkeys(case.model for case in cases)) if paths else suite
+    label += f" {way}" * (way is not Way.BACKEND) + " eager" * eager + " tuned" * tuned
+    run, path = _measure(cases, setup, label, tuned, profile, output)
+    show(run, style)
+    remark(f"Measured on {run.gpu.name}: {run.method}. The run is in {path}.")
+    if old:
+        report_comparison(old, run, compare_models(old, run), "steps")
+
+
+def show(run: ModelRun, style: Format) -> None:
+    rows = list(map(report.step_row, run.measurements))
+    if style is Format.TABLE:
+        print_table(rows, columns=[name for name in rows[0] if name not in _LEFT_TO_CSV])
+        print()
+        print_table(report.group_rows(run), title=f"Geometric means of the time of {run.baseline} over ours")
+    else:
+        print_table(rows, style)
+    for line in report.loss_notes(run.measurements):
+        remark(line)
+
+
+def _measure(
+    cases: list[Case], setup: Setup, label: str, tuned: bool, profile: bool, output: Path | None
+) -> tuple[ModelRun, Path]:
+    """The run is saved after each step."""
+    for model in dict.fromkeys(case.model for case in cases if "quantization_config" in case.config):
+        remark(f"{model} runs in bf16, without its quantization_config.")
+    remark(f"Preparing {len(cases)} steps under {setup.baseline} and with {setup}. They are timed after that.")
+    run, rows, progress = None, [], None
+    for race in prepared_races(cases, setup, tuned):
+        progress = progress or Progress(len(cases))
+        rows.append(row := race.measure())
+        progress.advance(report.line(row))
+        if race.card and not run:
+            run = ModelRun(label, race.card[0], (), describe_method(setup), race.card[1])
+            run = replace(run, ours=str(setup), baseline=str(setup.baseline))
+        if run:
+            run = replace(run, measurements=tuple(rows))
+            path = run.write(output or settings.home().model_runs / run.file_name)
+        if profile and not row.failure:
+            print_table(report.kernel_rows(race.kernels), title=row.name)
+            print()
+    if not run:
+        raise ArgumentError(f"Expected a model that can be run, but {rows[0].name} failed. {rows[0].failure}")
+    return run, path
