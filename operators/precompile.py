@@ -20,8 +20,9 @@ from tilewright.kernels.runtime.pool import Priority
 from tilewright.operators import dispatch, settings
 from tilewright.operators.settings import Options
 
-# A model's next weights are likely to be this many times as wide and as deep as its first.
-_LIKELY_FACTORS = ((1 / 4, 1), (4, 1), (1, 4), (32, 1))
+# A model's next weights are likely to be this many times as wide and as deep as its first: those of the keys and
+# values, of an MLP that is three to four times as wide as its input, and of the vocabulary.
+_LIKELY_FACTORS = ((1 / 4, 1), (3, 1), (3.5, 1), (4, 1), (1, 3.5), (32, 1))
 
 _Weight = tuple[Problem, Gpu, Options, bool]
 

@@ -21,7 +21,7 @@ import tilewright.operators as ops
 from tilewright.operators import settings
 from tilewright.operators.native import build
 
-ROUNDS, ROUND_S = 15, 0.06
+ROUNDS, ROUND_S = 60, 0.02  # a host's speed drifts, so turns are short and many
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
 BERT_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
