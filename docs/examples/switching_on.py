@@ -82,10 +82,11 @@ def calls() -> tuple[int, int]:
     return sum(families.values()) - families["torch"], families["torch"]
 
 
-def train(name: str, compiled: bool) -> None:
+def train(name: str, compiled: bool, only: str | None = None) -> None:
     model, inputs = STEPS[name]()
     forward = torch.compile(model.train()) if compiled else model.train()
     ways = {"torch": nullcontext, "enable": ops.enable, "patch": partial(ops.patch, model)}
+    ways = {way: ways[way] for way in ("torch", only)} if only else ways
 
     def step() -> torch.Tensor:
         model.zero_grad()
@@ -145,6 +146,7 @@ def main() -> None:
     training, stalling = commands.add_parser("train"), commands.add_parser("stalls")
     training.add_argument("steps", nargs="+", choices=STEPS)
     training.add_argument("--compile", action="store_true")
+    training.add_argument("--only", choices=["enable", "patch"])
     stalling.add_argument("way", choices=["enable", "patch"])
     stalling.add_argument("--lengths", type=int, default=50)
     given = parser.parse_args()
@@ -155,7 +157,7 @@ def main() -> None:
         ops.GlobalOptions().precompile = False  # its workers would share the cores with a host-bound step
         build.load(settings.home())  # as in every process but a machine's first
         for name in given.steps:
-            train(name, given.compile)
+            train(name, given.compile, given.only)
 
 
 if __name__ == "__main__":
