@@ -21,6 +21,7 @@ from tilewright.kernels.errors import (
     UnsupportedError,
 )
 from tilewright.operators.api import gated_linear, gemm, grouped_gemm, linear, sibling_linear
+from tilewright.operators.compiler.report import fusion_report
 from tilewright.operators.counters import stats
 from tilewright.operators.cross_entropy.api import linear_cross_entropy
 from tilewright.operators.inspection import explain, get_operators
@@ -49,6 +50,7 @@ __all__ = [
     "enable",
     "epilogue",
     "explain",
+    "fusion_report",
     "gated_linear",
     "gemm",
     "get_operators",

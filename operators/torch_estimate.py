@@ -31,7 +31,7 @@ def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem, n
     if reason := why_torch_is_always_faster(config.family, problem, native):
         return reason
     fitted = problem.dtype.bits == 16 and problem.grouping is Grouping.NONE and _suits_cublas(problem, native)
-    if fitted and predicted_us > MODEL_ERROR * (torch_us := _expected_torch_us(problem)):
+    if fitted and predicted_us > MODEL_ERROR * (torch_us := expected_torch_us(problem)):
         return f"No tuned kernel suits it; we expect {torch_us:.1f} us of torch, and {predicted_us:.1f} us of our best."
     return None
 
@@ -47,7 +47,7 @@ def _suits_cublas(problem: Problem, native: bool) -> bool:
     return (native or (bias_at_most and same_type)) and (aligned or not slow_when_unaligned)
 
 
-def _expected_torch_us(problem: Problem) -> float:
+def expected_torch_us(problem: Problem) -> float:
     m, n, k, batch_bytes = problem.m, problem.n, problem.k, problem.batch * problem.dtype.bytes
     busy_us = problem.flops / _FLOPS_PER_US + batch_bytes * m * n / _STORED_BYTES_PER_US
     return _LAUNCH_US + rounded_max(_SHARPNESS, busy_us, batch_bytes * (m * k + k * n + m * n) / _BYTES_PER_US)

@@ -1,0 +1,98 @@
+"""Where an epilogue should end: which of a region's members the kernel computes, and which of those it stores."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+from tilewright.kernels.epilogue.program import MAX_OUTPUTS
+from tilewright.operators.compiler.inductor import hint
+from tilewright.operators.compiler.inputs import Input
+from tilewright.operators.compiler.nodes import is_generated, value
+from tilewright.operators.compiler.norms import Norm
+from tilewright.operators.compiler.policy import Kind
+from tilewright.operators.compiler.region import Member, Region
+
+# What a kernel of Inductor's costs an H100 between two of ours, whose dependent launches it keeps apart.
+LAUNCH_US = 3.0
+BYTES_PER_US = 2.8e6
+EPILOGUE_SHARE = 0.5  # of that cost, for the bytes that an epilogue moves. It only ranks cuts, for the cost model
+OPERATION_BYTES = 0.02  # what one more operation on each element is taken to cost Inductor
+MOST_TRIED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    region: Region
+    kept: frozenset[Member]
+    outputs: tuple[Member, ...]
+    rest_us: float  # what is left for Inductor
+    score_us: float
+    norm: Norm | None = None
+
+    @property
+    def kinds(self) -> set[Kind]:
+        kinds = {member.kind for member in self.kept if member.kind}
+        return kinds | {Kind.NORM} if self.region.products[0].factor else kinds
+
+
+class Cutter:
+    def __init__(self, region: Region, norm: Norm | None = None) -> None:
+        self._region, self._norm = region, norm
+        replaced, added = (norm.replaced, [norm.scaled, norm.squares]) if norm else (frozenset(), [])
+        self._members = [*(member for member in region.members if member.call not in replaced), *added]
+        self._least = frozenset(region.roots).union(*(member.lineage for member in added))
+        readers = region.outside_readers(replaced)
+        self._read = {member for member, users in readers.items() if any(map(is_generated, users))}
+        self._stored = {member for member, users in readers.items() if not all(map(is_generated, users))}
+        self._stored.update(added, (member for member in self._members if member.is_reduction))
+        self._elements = prod(hint(extent) or 1 for extent in value(region.products[0].node).shape)
+
+    def least(self) -> Cut:
+        """Only the products. Those can always be stored."""
+        found = self._cut(frozenset(self._region.roots))
+        assert found
+        return found
+
+    def best(self) -> list[Cut]:
+        """A few, the most promising first."""
+        cuts: dict[frozenset[Member], Cut | None] = {}
+        ends = [member for member in self._members if member.is_storable]
+        for start in (self._least, self._least.union(*(member.lineage for member in ends if member in self._stored))):
+            kept = start
+            for tried in (start, *(member.lineage for member in ends)):
+                if (more := kept | tried) not in cuts:
+                    cuts[more] = self._cut(more)
+                if (cut := cuts[more]) and (not (so_far := cuts[kept]) or cut.score_us <= so_far.score_us):
+                    kept = more
+        return sorted(filter(None, cuts.values()), key=lambda cut: cut.score_us)[:MOST_TRIED]
+
+    def _cut(self, kept: frozenset[Member]) -> Cut | None:
+        rest = [member for member in self._members if member not in kept]
+        read = {*self._read, *(parent for member in rest for parent in member.parents)} & kept
+        outputs = tuple(
+            member for member in self._members if member in kept and (member in read or member in self._stored)
+        )
+        if not 0 < len(outputs) <= MAX_OUTPUTS or not all(member.is_storable for member in outputs):
+            return None
+        inputs = {each for member in outputs for each in member.term.inputs}
+        copied = [each for each in inputs if not each.is_ready]
+        rest_bytes = _bytes(read) + _bytes(self._stored.intersection(rest)) + OPERATION_BYTES * len(rest)
+        rest_bytes += _input_bytes({each for member in rest for each in _own_inputs(member)}) + 2 * _input_bytes(copied)
+        rest_us = LAUNCH_US * (bool(read) + bool(copied)) + self.moving_us(rest_bytes)
+        own_us = EPILOGUE_SHARE * self.moving_us(_bytes(outputs) + _input_bytes(inputs))
+        return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm)
+
+    def moving_us(self, bytes_each: float) -> float:
+        return bytes_each * self._elements / BYTES_PER_US
+
+
+def _bytes(members: Iterable[Member]) -> int:
+    return sum(member.bytes for member in members)
+
+
+def _input_bytes(inputs: Iterable[Input]) -> int:
+    return sum(value(each.tensor).itemsize for each in inputs if each.is_matrix)
+
+
+def _own_inputs(member: Member) -> frozenset[Input]:
+    return member.term.inputs.difference(*(parent.term.inputs for parent in member.parents))

@@ -1,0 +1,75 @@
+"""Every private name of Dynamo and Inductor that the package uses. Importing it loads both, which takes seconds."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import utils as dynamo_utils
+from torch._inductor import config, lowering
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+__all__ = ["CustomGraphPass", "OpOverload", "get_hash_for_files", "stable_topological_sort"]
+
+aten = torch.ops.aten
+LAST_PASS = "post_grad_custom_post_pass"  # it follows Inductor's own patterns, so what it leaves alone keeps those
+UNSAFE_VIEW = aten._unsafe_view.default
+OTHER_PRODUCTS = (aten._scaled_mm, aten._int_mm, aten._grouped_mm, aten._scaled_grouped_mm, aten.baddbmm)
+_CALLED = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward, *OTHER_PRODUCTS)
+
+
+def patches_for(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As the back end "inductor" reads and checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def setting(name: str, patches: Mapping[str, Any]) -> Any:
+    return patches.get(name, getattr(config, name))
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def is_generated(target: Any) -> bool:
+    """Whether Inductor writes this operator's code itself, and so can fuse it with its neighbours."""
+    is_lowered = isinstance(target, OpOverload) and target in lowering.lowerings and target not in lowering.fallbacks
+    return is_lowered and target.overloadpacket not in _CALLED
+
+
+def is_mutating(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def counters() -> Counter[str]:
+    """Inductor's caches keep what a compile added to these, and add it again at each hit."""
+    return dynamo_utils.counters["inductor"]
+
+
+def hint(size: Any) -> int | None:
+    """The value in the call that is being compiled. A size that depends on data has none."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def faking(like: torch.Tensor) -> Iterator[None]:
+    with like.fake_mode, enable_python_dispatcher():  # type: ignore[attr-defined]
+        yield
+
+
+def allow_caching(call: Node, version: str) -> None:
+    """The cache of traced graphs refuses a call of a function that it does not know."""
+    call.meta.update(is_wrapped=True, user_cache_hash=version)

@@ -1,0 +1,95 @@
+"""The operator `tilewright::fused`, which the back end puts into graphs.
+
+It is `tilewright::gemm` with no gradients, and with all that is constant in one text, which halves a call's host time.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from tilewright.kernels.arguments.gemm_args import GemmArgs
+from tilewright.kernels.operands import B_SLOTS, Role, input_slot, sibling_slot
+from tilewright.operators import counters, custom_op, prepare, settings
+from tilewright.operators.compiler.nodes import value
+from tilewright.operators.launch_cache import Launch, find, remember
+from tilewright.operators.tensors import PLAIN_TYPES, output_specs
+from tilewright.operators.torch_internals import is_autocast_on, never_compiled, outside_autocast
+
+_library = torch.library.Library("tilewright", "FRAGMENT")
+_library.define("fused(Tensor[] tensors, str call) -> Tensor[]", tags=[torch.Tag.flexible_layout])
+fused = torch.ops.tilewright.fused.default
+
+
+class _Call(NamedTuple):
+    kind: GemmArgs
+    numbers: list[tuple[int, float]]  # with their places among the values
+    has_symbols: bool
+
+    def values(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        values: list[Any] = list(tensors)
+        for place, number in self.numbers:
+            values.insert(place, number)
+        return tuple(values)
+
+    def describe(self, values: Sequence[Any]) -> GemmArgs:
+        masks = {place for place, each in enumerate(values) if isinstance(each, Tensor) and each.dtype is torch.bool}
+        return self.kind.with_values(it.view(read_as(it.dtype)) if at in masks else it for at, it in enumerate(values))
+
+
+def read_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.int8 if dtype is torch.bool else dtype
+
+
+def kind_of(program: str, weights: int, inputs: int) -> GemmArgs:
+    bs = B_SLOTS if program.startswith("gated;") else [sibling_slot("b", sibling) for sibling in range(weights)]
+    roles = (Role.A, *[Role.B] * weights, *[Role.INPUT] * inputs)
+    return GemmArgs(roles, ("a", *bs, *map(input_slot, range(inputs))), (), program)
+
+
+def arguments(program: str, weights: int, values: Sequence[fx.Node | float]) -> tuple[list[fx.Node], str]:
+    """The operator's, for A, each B and the epilogue's inputs."""
+    tensors = [each for each in values if isinstance(each, fx.Node)]
+    numbers = [(place, each) for place, each in enumerate(values) if isinstance(each, float)]
+    has_symbols = not all(isinstance(extent, int) for extent in value(tensors[0]).shape)
+    return tensors, json.dumps([program, weights, len(values) - 1 - weights, numbers, has_symbols])
+
+
+@lru_cache(maxsize=4096)
+def _parsed(text: str) -> _Call:
+    program, weights, inputs, numbers, has_symbols = json.loads(text)
+    return _Call(kind_of(program, weights, inputs), numbers, has_symbols)
+
+
+@never_compiled
+def _run(tensors: list[Tensor], text: str) -> Sequence[Tensor]:
+    if is_autocast_on():
+        with outside_autocast():
+            return _run(tensors, text)
+    call = _parsed(text)
+    values = call.values(tensors)
+    result = (find(text, values) or remember(text, values, _prepared(call, values)))(*values)
+    if counters.observers:
+        custom_op.show_observers(call.describe(values))
+    return result if type(result) is tuple else (result,)
+
+
+def _prepared(call: _Call, values: tuple[Any, ...]) -> Launch:
+    """A graph whose sizes are fixed will need no kernels for other M."""
+    with settings.options(precompile=call.has_symbols and settings.current().precompile):
+        return prepare.prepare(call.describe(values), values, call.describe).launch
+
+
+def _fake(tensors: list[Tensor], text: str) -> list[Tensor]:
+    call = _parsed(text)
+    args = call.describe(call.values(tensors))
+    if type(args.a) in PLAIN_TYPES:  # on the meta device, and not traced
+        custom_op.show_observers(args)
+    return [args.a.new_empty(shape, dtype=dtype) for shape, dtype in output_specs(args)]
+
+
+_library.impl("fused", _run, "CompositeExplicitAutograd")
+_library.impl("fused", _fake, "Meta")

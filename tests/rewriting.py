@@ -1,0 +1,92 @@
+"""The back end's rewrite with torch running the graphs, since Inductor's code for a CPU takes long to compile."""
+
+from functools import partial
+
+import torch
+import transformers
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
+
+import tilewright.operators as ops
+from tilewright.operators.compiler.policy import Policy
+from tilewright.operators.compiler.rewrite import rewrite
+
+
+def rewritten(function, graphs=None, dynamic=False, **policy):
+    """`graphs` gets each graph after the rewrite."""
+
+    def compile_graph(module, _):
+        view_to_reshape(module)
+        remove_noop_ops(module.graph)
+        module.graph.eliminate_dead_code()
+        rewrite(module.graph, Policy(**policy))
+        module.graph.lint()
+        module.recompile()
+        if graphs is not None:
+            graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    def partition(module, inputs, **keywords):
+        remove_noop_ops(module.graph)
+        return min_cut_rematerialization_partition(module, inputs, compiler="inductor", **keywords)
+
+    torch.compiler.reset()
+    ops.fusion_report(clear=True)
+    backend = aot_autograd(
+        fw_compiler=compile_graph,
+        decompositions=select_decomp_table(),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+
+
+_ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+_DECODER = _ENCODER | {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 200}
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_GPT2 = {"n_embd": 64, "n_head": 4, "vocab_size": 200, "bos_token_id": 0, "eos_token_id": 0}
+MODELS = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER),
+    "gemma": ("GemmaForCausalLM", _DECODER),
+    "gpt2": ("GPT2LMHeadModel", _GPT2 | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
+    "bert": ("BertForMaskedLM", _ENCODER | _NO_DROPOUT | {"vocab_size": 200}),
+    "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 16, "patch_size": 4, "num_labels": 24}),
+}
+
+
+def tiny_model(name, layers=1, **changes):
+    """In fp32, with values that bf16 holds. No norm's weight is 1 and no bias is 0."""
+    class_name, fields = MODELS[name]
+    kind = getattr(transformers, class_name)
+    model = kind(kind.config_class(**fields | {"num_hidden_layers": layers} | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            spread = 0.3 if parameter.dim() == 1 else parameter.shape[-1] ** -0.5
+            parameter.copy_((parameter + spread * torch.randn_like(parameter)).bfloat16())
+    return model
+
+
+def samples(model, batch=2, length=9):
+    """A model's inputs, with labels."""
+    draw = partial(torch.randint, device=model.device)
+    if model.main_input_name == "pixel_values":
+        size = model.config.image_size
+        pixels = torch.randn(batch, 3, size, size, device=model.device).bfloat16().to(model.dtype)
+        return {"pixel_values": pixels, "labels": draw(model.config.num_labels, (batch,))}
+    tokens = draw(model.config.vocab_size, (batch, length))
+    return {"input_ids": tokens, "labels": tokens.clone(), **({"use_cache": False} if model.can_generate() else {})}
+
+
+def logits_and_gradients(model, run, inputs):
+    outputs = run(**inputs)
+    gradients = torch.autograd.grad(outputs.loss, list(model.parameters()))
+    return outputs.logits.detach().float(), torch.cat([each.flatten().float() for each in gradients])
+
+
+def error(found, exact):
+    return float(torch.dist(found.float(), exact) / exact.norm())
