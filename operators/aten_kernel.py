@@ -12,9 +12,15 @@ from tilewright.kernels.errors import ArgumentError
 from tilewright.operators import aten, settings
 from tilewright.operators.launch_cache import find, remember
 from tilewright.operators.native.library import Library
-from tilewright.operators.substitute import Substitute, leave_to_torch, substitute
+from tilewright.operators.substitute import REFUSED, Substitute, leave_to_torch, substitute
 from tilewright.operators.tensors import PLAIN_TYPES
-from tilewright.operators.torch_internals import argument_names, never_compiled
+from tilewright.operators.torch_internals import (
+    argument_names,
+    is_python_subclass,
+    never_compiled,
+    plain_view,
+    tree_map,
+)
 
 _FACTORS = ("alpha", "beta")  # the only numbers that may change without a new launch
 
@@ -39,9 +45,10 @@ def make_kernel(
             kind, values = (label, len(args), *kwargs), (*args, *kwargs.values())
         else:  # the dispatcher leaves out the last arguments if they have their defaults
             kind, values = (label, len(args)), args
-        found = cast(Substitute, find(kind, values)) or _prepare(
-            operator.overloadpacket.__name__, kind, dict(zip(names, args, strict=False)) | kwargs
-        )
+        if not (found := cast(Substitute, find(kind, values))):
+            if any(map(is_python_subclass, values)):
+                return on_plain_views(keys, args, kwargs)
+            found = _prepare(operator.overloadpacket.__name__, kind, dict(zip(names, args, strict=False)) | kwargs)
         try:
             ours = found.launch(*values)
         except ArgumentError:  # `out` overlaps an operand
@@ -55,6 +62,16 @@ def make_kernel(
         elif after:
             after()
         return result
+
+    def on_plain_views(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Down here such a subclass has had its say, and the native launch cache cannot tell it from a tensor."""
+        views, named = tree_map(lambda it: plain_view(it) if is_python_subclass(it) else it, (args, kwargs))
+        result = kernel(keys, *views, **named)
+        if "out" in kwargs:
+            if named["out"].shape != kwargs["out"].shape:  # torch resized the view alone
+                return torchs(keys, *args, **kwargs)
+            return kwargs["out"]
+        return args[0] if result is views[0] else result
 
     return kernel
 
@@ -83,4 +100,5 @@ def _prepare(operator: str, kind: Any, given: dict[str, Any]) -> Substitute:
         args = bind(call_key, tuple(values[place] for place in places))
         return replace(args, sources=tuple(places[source] for source in args.sources))
 
-    return remember(kind, values, substitute(values, describe), constants)
+    found = substitute(values, describe, "out" in given)
+    return found if found is REFUSED else remember(kind, values, found, constants)

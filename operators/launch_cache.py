@@ -3,12 +3,11 @@
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
-from math import gcd
 from operator import call, itemgetter
 from threading import Lock
 from typing import Any, TypeVar
 
-from torch import Tensor, float32, is_grad_enabled
+from torch import Tensor, float32, is_grad_enabled, strided
 
 from tilewright.kernels.problem import ALIGNMENT_BYTES
 from tilewright.operators.settings import current, in_force, thread
@@ -44,7 +43,11 @@ def remember(kind: Hashable, values: tuple[Any, ...], launch: L, constants: Coll
     """For calls on tensors like these. The values at the places `constants` must stay, and other numbers may change."""
     options = current()
     others = [value for place, value in enumerate(values) if place not in constants and type(value) not in PLAIN_TYPES]
-    if options.fast_launch and all(isinstance(value, int | float) for value in others):
+    if (
+        options.fast_launch
+        and all(isinstance(value, int | float) for value in others)
+        and not any(map(is_freed, values))
+    ):
         key = (kind, options, is_grad_enabled(), values[0].numel(), values[1].numel())
         entry = (_guard(values, constants), launch)
         with _writing:
@@ -62,6 +65,12 @@ def forget() -> None:
     with _writing:
         _entries.clear()
         _keys_by_age.clear()
+
+
+def is_freed(value: Any) -> bool:
+    """Whether a tensor's storage was resized to nothing, as FSDP does between uses."""
+    is_dense = type(value) in PLAIN_TYPES and value.layout is strided and not (value.is_nested or value.is_meta)
+    return is_dense and value.numel() > 0 and not value.untyped_storage().data_ptr()
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -90,20 +99,30 @@ def _tensors_guard(tensors: list[Tensor]) -> Guard:
             return all(map(call, each, given))
 
     def aligned(*given: Any) -> bool:
-        return alike(*given) and gcd(ALIGNMENT_BYTES, *map(address, given)) == ALIGNMENT_BYTES
+        """A freed tensor's address is only its offset, in elements of at most 16 bytes."""
+        if not alike(*given):
+            return False
+        for tensor in given:
+            if (start := tensor.data_ptr()) % ALIGNMENT_BYTES or start <= 16 * tensor.storage_offset():
+                return False
+        return True
 
     def both_aligned(a: Tensor, b: Tensor) -> bool:
-        return alike(a, b) and not (a.data_ptr() | b.data_ptr()) % ALIGNMENT_BYTES
-
-    def three_aligned(a: Tensor, b: Tensor, c: Tensor) -> bool:
-        return alike(a, b, c) and not (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT_BYTES
+        """The commonest call, unrolled."""
+        if not alike(a, b) or ((a_start := a.data_ptr()) | (b_start := b.data_ptr())) % ALIGNMENT_BYTES:
+            return False
+        return a_start > 16 * a.storage_offset() and b_start > 16 * b.storage_offset()
 
     def misaligned_alike(*given: Any) -> bool:
-        return alike(*given) and [address(tensor) % ALIGNMENT_BYTES for tensor in given] == misalignments
+        return (
+            alike(*given)
+            and [address(tensor) % ALIGNMENT_BYTES for tensor in given] == misalignments
+            and not any(map(is_freed, given))
+        )
 
     misalignments = [address(tensor) % ALIGNMENT_BYTES for tensor in tensors]
-    unrolled: dict[int, Guard] = {2: both_aligned, 3: three_aligned}
-    fits = misaligned_alike if any(misalignments) else unrolled.get(len(tensors), aligned)
+    is_usual = all(map(address, tensors)) and not any(misalignments)
+    fits: Guard = (both_aligned if len(tensors) == 2 else aligned) if is_usual else misaligned_alike
     if tensors[1].dtype is not float32:
         return fits
     tf32 = uses_tf32()

@@ -6,7 +6,7 @@ would follow its copies and replicas with the original's weights.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,8 @@ from tilewright.operators.torch_internals import (
     is_exporting,
     is_intercepted,
     outside_autocast,
+    own_addmm,
+    own_linear,
     without_function_modes,
 )
 
@@ -47,6 +49,9 @@ _LEFT_TO_TORCH = counters.tally_for(dispatch.Choice(None, dispatch.Origin.FALLBA
 class _Mark:
     """Copies of a layer stay patched, but a pickled one loads unpatched, even where Tilewright is not installed."""
 
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer_id = id(layer)
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -55,7 +60,8 @@ class _Mark:
 
 
 def is_marked(layer: nn.Module) -> bool:
-    return vars(layer).get(_MARK) is not None
+    """A copy's mark does not count, so that a patch of the copy takes it over and can undo it."""
+    return getattr(vars(layer).get(_MARK), "layer_id", None) == id(layer)
 
 
 def why_not_markable(module: nn.Module) -> str | None:
@@ -68,11 +74,11 @@ def why_not_markable(module: nn.Module) -> str | None:
 
 def mark(layer: nn.Module) -> None:
     owner: Any = _owner(layer)
-    if not hasattr(owner, _MARK):
+    if owner.forward.__code__.co_filename != __file__:
         owner.forward = (_linear_forward if owner is nn.Linear else _conv1d_forward)(owner.forward)
         setattr(owner, _MARK, None)
     vars(layer).update(dict.fromkeys(_kept_methods(layer), MethodType(owner.forward, layer)))
-    vars(layer)[_MARK] = _Mark()
+    vars(layer)[_MARK] = _Mark(layer)
 
 
 def unmark(layer: nn.Module) -> None:
@@ -82,7 +88,12 @@ def unmark(layer: nn.Module) -> None:
 def _owner(module: nn.Module) -> type | None:
     """The class whose `forward` the module has, if we know what that computes."""
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    is_own = getattr(vars(owner)["forward"], "__qualname__", None) == f"{owner.__name__}.forward"
+    code = getattr(forward := vars(owner)["forward"], "__code__", None)  # a wrapper copies the names, but not the code
+    is_own = (
+        type(forward) is FunctionType
+        and code
+        and (code.co_qualname == f"{owner.__name__}.forward" or code.co_filename == __file__)
+    )
     return owner if is_own and (owner is nn.Linear or _is_conv1d(owner)) else None
 
 
@@ -100,7 +111,7 @@ def _kept_methods(layer: nn.Module) -> list[str]:
 def _linear_forward(unpatched: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(unpatched)
     def forward(self: Any, input: Tensor) -> Tensor:
-        if self._tilewright_patched is None:
+        if self._tilewright_patched is None or F.linear is not own_linear:
             return unpatched(self, input)
         weight, bias = self.weight, self.bias  # once only, since a parametrisation may have side effects
         out = _multiply(_LINEAR, self.out_features, input, weight, bias)
@@ -112,7 +123,7 @@ def _linear_forward(unpatched: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _conv1d_forward(unpatched: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(unpatched)
     def forward(self: Any, x: Tensor) -> Tensor:
-        if self._tilewright_patched is None:
+        if self._tilewright_patched is None or torch.addmm is not own_addmm:
             return unpatched(self, x)
         weight, bias = self.weight, self.bias
         out = _multiply(_CONV1D, self.nf, x, weight, bias)
@@ -135,7 +146,7 @@ def _multiply(call_keys: tuple[CallKey, ...], width: int, x: Any, weight: Any, b
         with without_function_modes():
             return _multiply(call_keys, width, x, weight, bias)
     if is_autocast_on() and all(type(value) in PLAIN_TYPES for value in values):
-        if _is_cast(values) and settings.current().may_fall_back:
+        if _is_cast(values[1:]) and settings.current().may_fall_back:
             return None  # only torch's own operators share one cast of a weight among its uses
         values = _cast(values)
         with outside_autocast():

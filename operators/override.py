@@ -1,6 +1,8 @@
 """`enable`: our dispatch as the GPU kernel of torch's own products, below autograd, autocast and every mode."""
 
+import math
 import threading
+import time
 import warnings
 from typing import Any, Self
 
@@ -11,13 +13,16 @@ from tilewright.operators.aten_kernel import make_kernel, takes_lists
 from tilewright.operators.native.loader import Loader
 from tilewright.operators.torch_internals import has_kernel, is_in_backward, unregister
 
+ALONE_S = 2.0  # a thread that has been the only one to multiply for this long is taken to be alone
+
 
 class _Override:
     """A kernel in Python for each operator, and the native launch cache above it once that has been built."""
 
     def __init__(self) -> None:
         key, self._native = devices.DISPATCH_KEY, _loader.library(settings.current())
-        self._key, self._library, self._callers = key, torch.library.Library("aten", "IMPL"), set[int]()
+        self._key, self._library = key, torch.library.Library("aten", "IMPL")
+        self._caller, self._shared_at = 0, -math.inf  # the latest thread to multiply, and when it took over
         packets = {getattr(torch.ops.aten, name): overloads for name, overloads in aten.OVERLOADS.items()}
         listed = [getattr(packet, overload) for packet, overloads in packets.items() for overload in overloads]
         self._operators = [operator for operator in listed if has_kernel(operator, key)]  # a CPU build has none
@@ -42,8 +47,9 @@ class _Override:
         """torch's tables have no lock, so they are changed only if no other thread multiplies."""
         if is_in_backward():
             return
-        self._callers.add(threading.get_ident())
-        if _loader.is_ready() and len(self._callers) == 1:
+        if (caller := threading.get_ident()) != self._caller:
+            self._caller, self._shared_at = caller, time.monotonic() if self._caller else -math.inf
+        if _loader.is_ready() and time.monotonic() - self._shared_at > ALONE_S:
             with _changing:
                 if _overrides == [self]:
                     _overrides.pop().undo()

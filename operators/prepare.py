@@ -15,13 +15,20 @@ from tilewright.kernels.arguments.batching import BatchedProblem
 from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.arguments.shapes import Shape
 from tilewright.kernels.epilogue.program import Program
-from tilewright.kernels.errors import CompileError, ConfigError, NotCompiledError, RejectedError, UnsupportedError
+from tilewright.kernels.errors import (
+    ArgumentError,
+    CompileError,
+    ConfigError,
+    NotCompiledError,
+    RejectedError,
+    UnsupportedError,
+)
 from tilewright.kernels.operands import Role, operands, out_slots
 from tilewright.kernels.problem import Grouping
 from tilewright.kernels.runtime.executable import Executable, bind
 from tilewright.operators import counters, devices, dispatch, fallback, precompile, settings
 from tilewright.operators.dispatch import Choice
-from tilewright.operators.launch_cache import Launch, address, find, picker, remember
+from tilewright.operators.launch_cache import Launch, address, find, is_freed, picker, remember
 from tilewright.operators.overlap import check_outputs, overlap_screen
 from tilewright.operators.settings import Options
 from tilewright.operators.tensors import check, output_specs, problem_of
@@ -69,6 +76,8 @@ def prepare(args: GemmArgs, values: Values, describe: Describe, native: bool = F
     if 0 in shape:
         return Prepared(_on_nothing(args, shape))
     check_outputs(args)  # before anything is compiled
+    if any(map(is_freed, args.values)):
+        raise ArgumentError("Expected tensors that have their memory, but got one whose storage was resized to 0.")
     try:
         batched, index = locate(args, shape)
     except UnsupportedError as error:

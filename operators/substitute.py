@@ -3,12 +3,10 @@
 A substitute takes a launch's values, and returns None where torch should run. So torch raises its own errors.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from tilewright.operators import counters, dispatch, prepare, settings
 from tilewright.operators.call import why_not_ours
 from tilewright.operators.counters import Tally
@@ -28,7 +26,7 @@ class Substitute:
         return self.launch(*values)
 
 
-def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], GemmArgs]) -> Substitute:
+def substitute(values: tuple[Any, ...], describe: prepare.Describe, has_out: bool = False) -> Substitute:
     try:
         args = describe(values)
         if reason := why_not_ours(args):
@@ -36,8 +34,9 @@ def substitute(values: tuple[Any, ...], describe: Callable[[tuple[Any, ...]], Ge
         prepared = prepare.prepare(args, values, describe, native=True)
     except UnsupportedError:
         raise  # the options forbid torch
-    except (ArgumentError, ArgumentTypeError):
-        return Substitute(_nothing)
+    except (ArgumentError, ArgumentTypeError) as error:
+        # torch takes an `out` of another shape, and resizes it.
+        return leave_to_torch(str(error)) if has_out and isinstance(error, ShapeError) else REFUSED
     choice, launch = prepared.choice, prepared.launch
     if choice is None:
         return Substitute(_nothing)
@@ -65,3 +64,6 @@ def _counted(choice: dispatch.Choice) -> Substitute:
 
 def _nothing(*values: Any) -> None:
     """For a call that is wrong, or whose result is empty."""
+
+
+REFUSED = Substitute(_nothing)  # the cause may be an address, so it says nothing of later calls

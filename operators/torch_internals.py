@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 TRACED_TYPES = (FakeTensor, FunctionalTensor)  # what stands for a plain tensor while torch traces
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_map = _pytree.tree_map
 
 is_autocast_on = _C._is_any_autocast_enabled
 has_function_mode = _C._is_torch_function_mode_enabled
@@ -28,6 +29,7 @@ without_function_modes = _C.DisableTorchFunction
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # in a backward pass: its `retain_graph`
 mark_changed = _C._increment_version  # takes a list of tensors
 
+own_linear, own_addmm = _C._nn.linear, _C._VariableFunctions.addmm  # a program may replace the public names
 scaled_mm, int_mm, grouped_mm = torch._scaled_mm, torch._int_mm, torch._grouped_mm
 
 
@@ -78,6 +80,17 @@ def function_modes_only_set_the_device() -> bool:
 
 def outside_autocast() -> AbstractContextManager[Any]:
     return _C._DisableAutocast() if is_autocast_on() else nullcontext()
+
+
+def is_python_subclass(value: Any) -> bool:
+    """Whether it is of a subclass that torch's dispatcher takes for a plain tensor."""
+    is_subclass = isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass and not _C._dispatch_keys(value).has(torch.DispatchKey.Python)
+
+
+def plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    with _C.DisableTorchFunction():
+        return torch.Tensor._make_subclass(torch.Tensor, tensor)
 
 
 def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:

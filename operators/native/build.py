@@ -1,11 +1,14 @@
 """Building `launch_cache.cpp` against the installed torch, whose C++ interface changes with each release."""
 
+import atexit
 import os
 import platform
+import signal
 import subprocess
 import tempfile
 from contextlib import suppress
 from ctypes import PyDLL
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -21,10 +24,12 @@ _FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC", "-s", "-w", "-pipe")
 
 
 def cached(home: Home) -> PyDLL | None:
-    try:
-        return PyDLL(str(_path(home)))
-    except OSError:
-        return None
+    """The file ends in its own checksum, since loading a cut library would crash the process."""
+    with suppress(OSError):
+        stored = (path := _path(home)).read_bytes()
+        if stored == _with_checksum(stored[: -sha256().digest_size]):
+            return PyDLL(str(path))
+    return None
 
 
 def load(home: Home) -> PyDLL:
@@ -39,13 +44,36 @@ def _build(home: Home) -> PyDLL:
         with tempfile.TemporaryFile() as file:  # it has no name, so a process that ends first leaves nothing behind
             path = f"/dev/fd/{file.fileno()}"
             command = [compiler, *_FLAGS, abi, str(_SOURCE), "-o", path, *libraries]
-            subprocess.run(command, pass_fds=[file.fileno()], capture_output=True, check=True, text=True)
+            _run(command, file.fileno())
             with suppress(OSError):  # a read-only home costs the next process a build, nothing more
-                publish(_path(home), file.read(), fsync=True)
+                publish(_path(home), _with_checksum(file.read()), fsync=True)
             return cached(home) or PyDLL(path)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", "")[:500] or error
         raise SetupError(f"The launch cache of ops.enable could not be built with {compiler}: {cause}") from error
+
+
+def _run(command: list[str], output: int) -> None:
+    """The compiler and its children end with this process."""
+    with subprocess.Popen(command, pass_fds=[output], stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        atexit.register(stop := partial(_stop, process, os.getpid()))
+        try:
+            errors = process.communicate()[1]
+        finally:
+            stop()
+            atexit.unregister(stop)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command, stderr=errors)
+
+
+def _stop(process: "subprocess.Popen[str]", parent: int) -> None:
+    if process.returncode is None and os.getpid() == parent:  # a forked child inherits the exit handlers
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _with_checksum(library: bytes) -> bytes:
+    return library + sha256(library).digest()
 
 
 def _path(home: Home) -> Path:

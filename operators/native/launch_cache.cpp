@@ -96,6 +96,7 @@ void make_key(int64_t operator_id, c10::ArrayRef<c10::IValue> arguments) {
       add(tensor.key_set().raw_repr());
       add(tensor.dim() << 32 | int(tensor.scalar_type()) << 16 | (tensor.device().index() & 0xFF) << 8 |
           reinterpret_cast<intptr_t>(tensor.const_data_ptr()) % ALIGNMENT_BYTES);
+      add(tensor.storage().data() == nullptr);  // freed, as FSDP does between uses
       for (int64_t extent : tensor.sizes()) add(extent);
       for (int64_t stride : tensor.strides()) add(stride);
       if (tensor.scalar_type() == at::kFloat) add(int(switches.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));

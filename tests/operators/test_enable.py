@@ -113,6 +113,40 @@ MISTAKES = {
 }
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_gets_the_bits_of_a_plain_tensor_and_keeps_its_type(x, weight):
+    with ops.enable(), on_our_kernels(calls=9):
+        for _ in range(3):
+            tagged, plain = x.as_subclass(Tagged) @ weight.T, x @ weight.T
+            out = torch.empty_like(tagged)
+            assert torch.mm(x, weight.T, out=out) is out and type(tagged) is type(out) is Tagged
+            assert torch.equal(tagged, plain) and torch.equal(out, plain)
+
+
+def test_options_that_forbid_torch_refuse_an_out_that_it_would_resize(x, weight):
+    with ops.enable(), pytest.raises(ops.UnsupportedError):
+        torch.mm(x, weight.T, out=x.new_empty(0))
+
+
+@pytest.mark.parametrize("start", [0, 8, 1])
+def test_no_kernel_reads_a_weight_whose_memory_was_freed(draw, x, start):
+    weight = draw(48 * 64 + 8)[start:][: 48 * 64].view(48, 64).T
+    storage, size = weight.untyped_storage(), weight.untyped_storage().nbytes()
+    with ops.enable():
+        for _ in range(2):
+            with on_our_kernels(calls=4):
+                x @ weight, x @ weight, x @ weight, ops.gemm(x, weight)
+            storage.resize_(0)
+            with on_our_kernels(calls=0), pytest.raises(RuntimeError, match=r"(?i)not allocated|storage"):
+                x @ weight
+            with pytest.raises(ops.ArgumentError, match="resized to 0"):
+                ops.gemm(x, weight)
+            storage.resize_(size)
+
+
 @pytest.mark.usefixtures("by_default")
 class TestByDefault:
     @pytest.mark.parametrize("name", MISTAKES)

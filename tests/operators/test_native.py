@@ -1,6 +1,12 @@
 """The native launch cache repeats what Python did, and nothing else. `test_enable.py` runs under it too."""
 
+import os
+import select
+import shlex
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +16,7 @@ import tilewright.operators as ops
 from tilewright.operators import aten_kernel, dispatch, override
 from tilewright.operators.native import build
 from tilewright.operators.native.loader import Loader
+from tilewright.results.home import Home
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 
@@ -66,6 +73,9 @@ def test_an_out_that_overlaps_an_operand_never_reaches_our_kernel(native, draw):
         settle(lambda: torch.mm(a, b, out=torch.empty_like(a)))
         with on_our_kernels(calls=0):
             torch.mm(a, b, out=a)
+        dispatch.forget_choices()
+        with on_our_kernels(calls=1):
+            torch.mm(a, b, out=a), torch.mm(a, b, out=torch.empty_like(a))
 
 
 def test_options_and_new_winners_are_heeded(native, in_python, grids, draw):
@@ -114,3 +124,39 @@ def test_without_a_compiler_it_warns_once_and_python_serves(monkeypatch, x, weig
     with enabled_and_built(monkeypatch), on_our_kernels(calls=2), pytest.warns(match="no-such-compiler") as caught:
         settle(lambda: x @ weight.T)
     assert len(caught) == 1
+
+
+def test_it_takes_over_on_a_second_thread_once_the_first_has_stopped(native_library, in_python, monkeypatch, x, weight):
+    is_built = threading.Event()
+    monkeypatch.setattr(build, "load", lambda home: is_built.wait() and native_library._functions)
+    monkeypatch.setattr(override, "_loader", loader := Loader())
+    with ops.options(precompile=True), ops.enable():
+        (thread := threading.Thread(target=lambda: x @ weight.T)).start()
+        thread.join()
+        is_built.set()
+        loader._builder.join()
+        for alone_s, reaches_python in [(3600, True), (0, False)]:
+            monkeypatch.setattr(override, "ALONE_S", alone_s)
+            for _ in range(4):
+                in_python.clear()
+                x @ weight.T
+            assert bool(in_python) is reaches_python
+
+
+def test_a_library_that_was_cut_short_is_not_loaded(native_library, home):
+    whole, path = Path(native_library._functions._name).read_bytes(), build._path(Home.at(home))
+    path.parent.mkdir()
+    path.write_bytes(whole[:20000])
+    assert build.cached(Home.at(home)) is None
+
+
+def test_the_compiler_ends_with_the_program(tmp_path):
+    os.mkfifo(alive := tmp_path / "alive")
+    (compiler := tmp_path / "compiler").write_text(f"#!/bin/sh\nsleep 600 >{shlex.quote(str(alive))} &\nwait\n")
+    compiler.chmod(0o755)
+    code = "import sys, tilewright.operators as ops; ops.enable(); sys.stdin.read()"
+    environment = os.environ | {"CXX": str(compiler), "TILEWRIGHT_PRECOMPILE": "1"}
+    program = subprocess.Popen([sys.executable, "-P", "-c", code], stdin=subprocess.PIPE, env=environment)
+    with alive.open() as pipe:  # it opens once the compiler's child runs, and ends when that does
+        program.communicate()
+        assert select.select([pipe], [], [], 60)[0]

@@ -2,9 +2,10 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -87,6 +88,24 @@ class TestByDefault:
         copied._parameters = {"weight": weight, "bias": None}
         with on_our_kernels(calls=1):
             assert_right(copied(x), x.double() @ weight.double().T)
+
+    def test_a_copy_can_be_unpatched(self, model, x):
+        ops.patch(model)
+        ops.patch(copied := copy.deepcopy(model)).undo()
+        with on_our_kernels(calls=1):
+            model(x), copied(x)
+
+    @pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (functional, "linear")])
+    def test_a_function_that_the_program_has_replaced_still_runs(self, model, x, monkeypatch, owner, name):
+        original = inspect.unwrap(getattr(owner, name))
+        monkeypatch.setattr(owner, name, wraps(original)(lambda *given: 3 * original(*given)))
+        expected = model(x)
+        with ops.patch(model):
+            assert torch.equal(model(x), expected)
+
+    def test_under_autocast_an_input_is_cast_for_a_weight_that_needs_none(self, model, device, x):
+        with ops.patch(model), torch.autocast(device.type, torch.bfloat16), on_our_kernels(calls=2):
+            assert torch.equal(model(x.float()), model(x))
 
     def test_a_pickle_loads_unpatched_and_can_be_patched_again(self, model, x):
         ops.patch(model)

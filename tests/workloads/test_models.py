@@ -83,6 +83,11 @@ def test_what_a_config_leaves_out_has_its_classs_default(read):
     }
 
 
+def test_a_default_padding_token_may_lie_outside_the_vocabulary(read):
+    config = {"model_type": "phi3", "num_hidden_layers": 1, "vocab_size": 32000}
+    assert shapes(read(json.dumps(config), tokens=(1,)))["head"] == (32000, 3072, 1)
+
+
 def test_an_encoder_decoder_has_both_stacks_and_joins_only_what_shares_an_input(read):
     config = {"model_type": "t5", "num_layers": 2, "num_decoder_layers": 3, "feed_forward_proj": "gated-gelu"}
     assert shapes(read(json.dumps(config), tokens=(1,), tp=(2,))) == {

@@ -67,6 +67,7 @@ def _build(fields: dict[str, Any], note: Note) -> PreTrainedModel:
         else:
             raise ArgumentError(f"Expected a model_type that {version} has, but got {kind[:40]}.")
         known = {key: value for key, value in fields.items() if key != "model_type"}
+        known.setdefault("pad_token_id", 0)  # no shape depends on it, but a default may lie outside the vocabulary
         config = config_class.from_dict(known, attn_implementation="eager")
         model_class = named if named and named.config_class is config_class else _usual_class(config)
         with torch.device("meta"), no_init_weights():
