@@ -11,11 +11,14 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 
 import tilewright.operators as ops
+from tilewright.operators.compiler.grouped_query import fold_groups
+from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import Policy
 from tilewright.operators.compiler.rewrite import rewrite
+from tilewright.operators.compiler.saving import save_residual_sums
 
 
-def rewritten(function, graphs=None, dynamic=False, **policy):
+def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
     """`graphs` gets each graph after the rewrite."""
 
     def compile_graph(module, _):
@@ -31,17 +34,24 @@ def rewritten(function, graphs=None, dynamic=False, **policy):
 
     def partition(module, inputs, **keywords):
         remove_noop_ops(module.graph)
+        save_residual_sums(module.graph)
         return min_cut_rematerialization_partition(module, inputs, compiler="inductor", **keywords)
 
     torch.compiler.reset()
     ops.fusion_report(clear=True)
-    backend = aot_autograd(
+    traced = aot_autograd(
         fw_compiler=compile_graph,
         decompositions=select_decomp_table(),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+
+    def backend(module, inputs):
+        fuse_losses(module, Policy(**policy), "")
+        fold_groups(module, Policy(**policy), "")
+        return traced(module, inputs)
+
+    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
 
 _ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
@@ -64,6 +74,7 @@ def tiny_model(name, layers=1, **changes):
     class_name, fields = MODELS[name]
     kind = getattr(transformers, class_name)
     model = kind(kind.config_class(**fields | {"num_hidden_layers": layers} | changes))
+    model.loss_type = model.loss_type or "ForCausalLM"  # GPT-2 would log this choice, which breaks the graph
     with torch.no_grad():
         for parameter in model.parameters():
             spread = 0.3 if parameter.dim() == 1 else parameter.shape[-1] ** -0.5

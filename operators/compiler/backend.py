@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,14 @@ from torch import fx
 from tilewright import kernels, operators
 from tilewright.operators import settings
 from tilewright.operators.compiler import estimates, inductor
+from tilewright.operators.compiler.grouped_query import fold_groups
+from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import PREFIX, Kind, Policy
 from tilewright.operators.compiler.rewrite import rewrite
+from tilewright.operators.compiler.saving import save_residual_sums
 from tilewright.operators.tensors import uses_tf32
+
+GraphPass = Callable[[fx.Graph], None]
 
 
 class Backend:
@@ -33,7 +38,13 @@ class Backend:
         policy = _in_force(Policy.from_options(options), patches)
         devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
         cards = sorted(str(estimates.card_for(device)) for device in devices)
-        patches[inductor.LAST_PASS] = _Pass(policy, cards, inductor.setting(inductor.LAST_PASS, patches))
+        key = (_version(), repr(policy), *cards, uses_tf32())
+        passes: dict[str, GraphPass] = {inductor.LAST_PASS: partial(rewrite, policy=policy)}
+        if policy.allows(Kind.POINTWISE):
+            passes[inductor.JOINT_PASS] = save_residual_sums
+        patches |= {hook: _Pass(ours, key, inductor.setting(hook, patches)) for hook, ours in passes.items()}
+        fuse_losses(module, policy, _version())
+        fold_groups(module, policy, _version())
         return inductor.compile_graph(module, example_inputs, patches)
 
     def reset(self) -> None:
@@ -50,19 +61,18 @@ def _in_force(policy: Policy, patches: Mapping[str, Any]) -> Policy:
 class _Pass(inductor.CustomGraphPass):
     """The user's own passes run first, on the graph that they expect."""
 
-    def __init__(self, policy: Policy, cards: list[str], users: Any) -> None:
-        self._policy, self._cards = policy, cards
+    def __init__(self, ours: GraphPass, key: tuple[Any, ...], users: Any) -> None:
+        self._ours, self._key = ours, key
         self._users = list(users) if isinstance(users, list | tuple) else [users] if users else []
 
     def __call__(self, graph: fx.Graph) -> None:
-        for each in self._users:
+        for each in (*self._users, self._ours):
             each(graph)
-        rewrite(graph, self._policy)
 
     def uuid(self) -> Any:
         """Inductor's caches are keyed on it. None turns them off."""
         theirs = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self._users]
-        return (_version(), repr(self._policy), *self._cards, uses_tf32(), *theirs) if all(theirs) else None
+        return (*self._key, *theirs) if all(theirs) else None
 
 
 @cache

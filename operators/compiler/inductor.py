@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import utils as dynamo_utils
-from torch._inductor import config, lowering
+from torch._functorch import config as autograd_config
+from torch._inductor import config, cudagraph_trees, lowering
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -19,6 +20,7 @@ __all__ = ["CustomGraphPass", "OpOverload", "get_hash_for_files", "stable_topolo
 
 aten = torch.ops.aten
 LAST_PASS = "post_grad_custom_post_pass"  # it follows Inductor's own patterns, so what it leaves alone keeps those
+JOINT_PASS = "joint_custom_post_pass"
 UNSAFE_VIEW = aten._unsafe_view.default
 OTHER_PRODUCTS = (aten._scaled_mm, aten._int_mm, aten._grouped_mm, aten._scaled_grouped_mm, aten.baddbmm)
 _CALLED = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward, *OTHER_PRODUCTS)
@@ -39,9 +41,26 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
 
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+        cudagraph_trees.reset_cudagraph_trees()
 
-        reset_cudagraph_trees()
+
+@contextmanager
+def without_cuda_graphs() -> Iterator[None]:
+    """Inductor's compiled graphs make their calls one by one, as they do where a CUDA graph cannot be used."""
+
+    def run(manager: Any, inputs: list[Any], function: Any) -> Any:
+        return manager.ids_to_funcs[function].model(inputs)
+
+    manager = cudagraph_trees.CUDAGraphTreeManager
+    usual, manager._run = manager._run, run  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        manager._run = usual  # type: ignore[method-assign]
+
+
+def has_memory_budget() -> bool:
+    return autograd_config.activation_memory_budget < 1
 
 
 def is_generated(target: Any) -> bool:

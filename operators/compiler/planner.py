@@ -42,7 +42,7 @@ class Planner:
     ) -> None:
         self._editor, self._pending, self._anchor, self._gpu, self._policy = editor, pending, anchor, gpu, policy
         self._alone: dict[Product, Plan] = {}
-        self.notes: dict[str, None] = {}
+        self.notes: list[tuple[Kind, str]] = []
 
     def choose(self, siblings: Sequence[Product]) -> Launch:
         """`siblings` have the same A, and the anchor's product is the first. Only that one is sure to be taken."""
@@ -133,7 +133,7 @@ class Planner:
         return float("inf")
 
     def _note(self, kind: Kind, reason: object) -> None:
-        self.notes[f"{kind}: {reason}"] = None
+        self.notes.append((kind, str(reason)))
 
 
 def _are_laid_alike(products: Sequence[Product]) -> bool:

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     ROTARY = "rotary"
     COLUMN_SUM = "column_sum"
     LOSS = "loss"
+    GROUPED_QUERY = "grouped_query"
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 
 from torch import fx
 
@@ -15,6 +16,7 @@ from tilewright.operators.compiler.planner import Planner
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.report import Entry
+from tilewright.operators.compiler.stacked import unstack
 
 
 def rewrite(graph: fx.Graph, policy: Policy) -> None:
@@ -24,6 +26,9 @@ def rewrite(graph: fx.Graph, policy: Policy) -> None:
 class _Rewriter:
     def __init__(self, graph: fx.Graph, policy: Policy) -> None:
         self._editor, self._policy = Editor(graph), policy
+        products = [product for product in map(Product.of, graph.nodes) if product and _is_taken(product, policy)]
+        if policy.allows(Kind.GATE) and sum(unstack(product, self._editor) for product in products):
+            self._editor = Editor(graph)
         is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
         self._phase = "backward" if is_backward else "forward"
         self._pending: dict[fx.Node, Product] = {}  # in the graph's order
@@ -68,6 +73,12 @@ class _Rewriter:
         report.add(Entry(self._phase, _layers([product]), _described(product), None, (f"product: {reason}",)))
 
 
+def _is_taken(product: Product, policy: Policy) -> bool:
+    with suppress(Unfit):
+        return bool(_card(product, policy))
+    return False
+
+
 def _card(product: Product, policy: Policy) -> Gpu:
     """It raises `Unfit` if the product is to stay with Inductor."""
     tensors = product.node.all_input_nodes
@@ -91,7 +102,7 @@ def _card(product: Product, policy: Policy) -> Gpu:
 
 def _left(launch: Launch, planner: Planner) -> tuple[str, ...]:
     """Why each epilogue ends where it does."""
-    notes = dict(planner.notes)
+    notes = {f"{kind}: {reason}": None for kind, reason in planner.notes if kind not in launch.kinds}
     for cut in launch.cuts:
         region = cut.region
         readers = region.outside_readers(cut.norm.replaced if cut.norm else ())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from tilewright.operators.compiler.columns import columns_of, is_last_axis
 from tilewright.operators.compiler.nodes import argument, aten, is_reshape, same_shape, source, value
 
 
@@ -13,12 +14,6 @@ class Rotation(NamedTuple):
     result: Node
     distance: int  # between the columns of a pair
     between: tuple[Node, ...]  # nothing else uses these
-
-
-class _Columns(NamedTuple):
-    source: Node
-    taken: range
-    nodes: tuple[Node, ...]
 
 
 def rotations_of(x: Node) -> list[Rotation]:
@@ -35,14 +30,14 @@ _ON_THE_WAY = (aten.slice.Tensor, aten.split.Tensor, aten.neg.default, aten.unsq
 
 def _rotation(cat: Node) -> Rotation | None:
     parts: Any = cat.args[0]
-    if len(parts) != 2 or not _is_last_axis(cat, argument(cat, 1, "dim", 0)):
+    if len(parts) != 2 or not is_last_axis(cat, argument(cat, 1, "dim", 0)):
         return None
     result, between = cat, []
-    if stacked := all(part.target is aten.unsqueeze.default and _is_last_axis(part, part.args[1]) for part in parts):
+    if stacked := all(part.target is aten.unsqueeze.default and is_last_axis(part, part.args[1]) for part in parts):
         result, between, parts = next(iter(cat.users), cat), [cat, *parts], list(map(source, parts))
     if parts[0].target is not aten.neg.default:
         return None
-    second, first = _columns(source(parts[0])), _columns(parts[1])
+    second, first = columns_of(source(parts[0])), columns_of(parts[1])
     if not (first and second and first.source is second.source):
         return None
     x, between = first.source, [*between, parts[0], *first.nodes, *second.nodes]
@@ -53,22 +48,3 @@ def _rotation(cat: Node) -> Rotation | None:
     if not (fits and is_private and width % 2 == 0 and (first.taken, second.taken) == pairs):
         return None
     return Rotation(x, result, 1 if stacked else width // 2, tuple(between))
-
-
-def _columns(part: Node) -> _Columns | None:
-    if part.target is aten.slice.Tensor:
-        call, dim = part, argument(part, 1, "dim", 0)
-        bounds = [argument(part, 2, "start"), argument(part, 3, "end"), argument(part, 4, "step")]
-    elif part.target is getitem and (call := source(part)).target is aten.split.Tensor:
-        dim, size, index = argument(call, 2, "dim", 0), argument(call, 1, "split_size"), argument(part, 1, "index")
-        bounds = [size * index, size * (index + 1)] if isinstance(size, int) else [size]
-    else:
-        return None
-    width = value(source(call)).shape[-1]
-    if not _is_last_axis(part, dim) or not all(isinstance(each, int | None) for each in (width, *bounds)):
-        return None
-    return _Columns(source(call), range(width)[slice(*bounds)], (part, call))
-
-
-def _is_last_axis(node: Node, dim: Any) -> bool:
-    return dim in (-1, value(node).dim() - 1)

@@ -28,14 +28,20 @@ def record() -> Iterator[Workload]:
 
     The tensors may be on any device, `meta` included. `workload.save(path)` writes a file for the commands.
     """
+    from tilewright.operators.compiler.inductor import without_cuda_graphs  # the commands do without Inductor
+
     recorder = _Recorder()
-    # A compiled function that met a dispatch mode would give up compiling for good.
-    with torch.compiler.set_stance("force_eager"), counters.observing(recorder.see_ours), recorder:
+    with without_cuda_graphs(), counters.observing(recorder.see_ours), recorder:
         yield recorder.workload
 
 
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A compiled function then runs as compiled, so that its fused products are the ones that are seen."""
+        return True
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,0 +1,118 @@
+"""`cross_entropy` of a layer's logits, where nothing else needs those, as `ops.linear_cross_entropy`.
+
+This runs before autograd, on the calls that Dynamo saw, because the loss has a backward pass of its own.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.operator_schemas import normalize_function
+from torch.nn import functional
+
+from tilewright.operators.compiler import calls, estimates, inductor, report
+from tilewright.operators.compiler.calls import example
+from tilewright.operators.compiler.nodes import Unfit, same_shape, source
+from tilewright.operators.compiler.policy import Kind, Policy
+from tilewright.operators.compiler.report import Entry
+from tilewright.operators.cross_entropy.api import linear_cross_entropy
+
+LEAST_LOGITS = 2**27  # with fewer, the loss's many small kernels cost more than it saves
+
+
+def fuse_losses(module: fx.GraphModule, policy: Policy, version: str) -> None:
+    for loss in module.graph.find_nodes(op="call_function", target=functional.cross_entropy):
+        if way := _way_from_layer(loss):
+            x, weight = (example(each) for each in way[0].args[:2])
+            problem = f"cross_entropy {list(x.shape)} x {list(weight.shape)}"
+            try:
+                policy.require(Kind.LOSS)
+                _check(way, loss, policy)
+                inductor.allow_caching(_replace(way, loss), version)
+                report.add(Entry("forward", "", problem, (Kind.LOSS.value,), ()))
+                module.recompile()
+            except Unfit as reason:
+                report.add(Entry("forward", "", problem, None, (f"{Kind.LOSS}: {reason}",)))
+
+
+def _way_from_layer(loss: fx.Node) -> list[fx.Node]:
+    """The layer, and then each call up to the loss. Empty if the logits come from anything else."""
+    way: list[Any] = [loss.args[0] if loss.args else loss.kwargs["input"]]
+    while _keeps_rows_whole(way[0]):
+        way.insert(0, source(way[0]))
+    is_layer = way[0].target is functional.linear and len(way[0].args) >= 2 and calls.is_plain_tensor(way[-1])
+    return way if is_layer and example(way[-1]).dim() == 2 else []
+
+
+def _keeps_rows_whole(call: fx.Node) -> bool:
+    """Whether it only casts its source, or rearranges or picks its rows."""
+    if not (call.args and calls.is_plain_tensor(call) and calls.is_plain_tensor(source(call))):
+        return False
+    before, after = example(source(call)), example(call)
+    if not same_shape(before.shape[-1:], after.shape[-1:]) or before.device != after.device:
+        return False
+    if call.target is operator.getitem:
+        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+        spares_columns = index[-1:] == (slice(None),) or (... not in index and len(index) < before.dim())
+        return spares_columns and all(each is ... or isinstance(each, slice) for each in index)
+    return call.target in calls.CONVERSIONS or (call.target in calls.RESHAPES and before.dtype is after.dtype)
+
+
+def _check(way: list[fx.Node], loss: fx.Node, policy: Policy) -> None:
+    layer, logits, given = way[0], example(way[0]), _arguments(loss)
+    if any(calls.live_users(call) != [later] for call, later in zip(way, [*way[1:], loss], strict=True)):
+        raise Unfit("the logits are needed too. Compile a function that returns only the loss")
+    calls.expect_no_change(layer, loss)
+    tensors = [example(each) for each in (*layer.args[:2], *layer.all_input_nodes, given["target"])]
+    is_plain = all(map(calls.is_plain_tensor, tensors)) and tensors[1].dim() == 2
+    if not is_plain or tensors[-1].is_floating_point() or (given["size_average"], given["reduce"]) != (None, None):
+        raise Unfit("only plain tensors and targets of classes are taken")
+    if any(torch.promote_types(example(call).dtype, logits.dtype) is not example(call).dtype for call in way):
+        raise Unfit("the logits are rounded on their way")
+    reshaped = [example(call).shape[:-1] for call in way if call.target in calls.RESHAPES]
+    if any(sum(not isinstance(extent, int) for extent in shape) > 1 for shape in reshaped):
+        raise Unfit("the logits are reshaped to several symbolic sizes")
+    if not policy.force:
+        gpu = estimates.card_for(logits.device)
+        is_large = (inductor.hint(logits.numel()) or 0) >= LEAST_LOGITS
+        if not (gpu and gpu.capability == 90 and logits.itemsize == 2 and is_large and given["reduction"] != "none"):
+            raise Unfit("it is not expected to gain")
+
+
+def _arguments(loss: fx.Node) -> dict[str, Any]:
+    normalized = normalize_function(functional.cross_entropy, loss.args, loss.kwargs, normalize_to_only_use_kwargs=True)
+    assert normalized
+    return normalized.kwargs
+
+
+def _replace(way: list[fx.Node], loss: fx.Node) -> fx.Node:
+    """The calls that picked the logits' rows pick the layer's input's instead."""
+    graph, layer, given = loss.graph, way[0], _arguments(loss)
+    steps = []
+    for call in way[1:]:
+        if call.target is operator.getitem:
+            steps.append(call.args[1])
+        elif call.target in calls.RESHAPES:
+            steps.append([extent if isinstance(extent, int) else -1 for extent in example(call).shape[:-1]])
+    bias = layer.args[2] if len(layer.args) > 2 else layer.kwargs.get("bias")
+    names = ("weight", "reduction", "ignore_index", "label_smoothing")
+    settings = {name: given[name] for name in names} | {"out_dtype": example(loss).dtype}
+    with graph.inserting_before(loss):
+        arguments = (*layer.args[:2], bias, given["target"], steps, example(layer).dtype)
+        fused = graph.call_function(loss_of_layer, arguments, settings)
+    fused.meta.update(loss.meta)
+    loss.replace_all_uses_with(fused)
+    calls.erase([*way, loss])
+    return fused
+
+
+def loss_of_layer(
+    x: Tensor, layer: Tensor, bias: Tensor | None, target: Tensor, steps: list[Any], dtype: torch.dtype, **settings: Any
+) -> Tensor:
+    """Each step is an index, or a list of the rows' new extents. `dtype` is that which the logits had."""
+    for step in steps:
+        x = x.reshape(*step, x.shape[-1]) if isinstance(step, list) else x[step]
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        bias = None if bias is None else bias.to(dtype)
+        return linear_cross_entropy(x.to(dtype), layer.to(dtype), target, linear_bias=bias, **settings)

@@ -1,0 +1,354 @@
+"""The back end on small functions: what it fuses, what it must leave alone, and how it meets the rest of torch."""
+
+import copy
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from rewriting import error, rewritten
+from torch import distributed, nn
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import tilewright.operators as ops
+from tilewright import tuner
+from tilewright.operators.compiler.backend import backend
+from tilewright.tuner.workloads.warmup import warm
+
+FORCE = {"tilewright.force": True}
+SHAPES = {
+    "x": (2, 6, 32), "w": (32, 32), "v": (32, 32), "narrow": (16, 32), "stacked": (128, 32), "bias": (32,),
+    "skip": (2, 6, 32), "column": (2, 6, 1), "cos": (6, 8), "sin": (6, 8), "rows": (12, 32), "square": (12, 12),
+    "biases": (128,),
+}  # fmt: skip
+
+
+def heads(y):
+    return y.view(2, 6, -1, 8).transpose(1, 2)
+
+
+def rotated(y, cos, sin):
+    first, second = y.chunk(2, -1)
+    return y * cos + torch.cat([-second, first], -1) * sin
+
+
+def rotated_by_neighbours(y, cos, sin):
+    return y * cos + torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2) * sin
+
+
+def norm(y, weight):
+    return functional.rms_norm(y, (32,), weight, 1e-3)
+
+
+def stacked_gate(x, stacked, biases):
+    gate, up = functional.linear(x, stacked, biases).chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def shared_norm(x, w, v, bias):
+    y = norm(x @ w.T, bias)
+    return y @ v.T, y
+
+
+def changes_an_input(x, w, skip):
+    y = x @ w.T + skip
+    skip.mul_(2)
+    return y, x @ w + skip
+
+
+def hidden_maximum(x, w):
+    y = x @ w.T
+    return y * (y == y.amax(-1, keepdim=True))
+
+
+# Each function, and the fusions of each of its launches.
+CASES = {
+    "soft cap": (lambda x, w: 30 * torch.tanh(x @ w.T / 30), ["pointwise"]),
+    "inputs": (lambda x, w, bias, column, skip: (x @ w.T * column - bias).relu() * (1 + bias) + skip, ["pointwise"]),
+    "mask": (lambda x, w, skip: (x @ w.T).masked_fill(skip > 0, -1.5).clamp(-2, 3), ["pointwise"]),
+    "higher rank": (lambda rows, w, bias: ((rows @ w.T) + bias[None, None]).permute(2, 0, 1) * 2, ["pointwise"]),
+    "transposed input": (lambda rows, square: ((rows @ rows.T).T * square).exp2().T * 2, ["pointwise"]),
+    "addmm": (lambda rows, w, bias: torch.addmm(bias, rows, w, beta=0.5, alpha=3).sigmoid(), ["pointwise"]),
+    "batch": (lambda x, skip, column: (x @ skip.mT * 0.25 + column).tanh(), ["pointwise"]),
+    "gate": (lambda x, w, v: functional.gelu(x @ w.T, approximate="tanh") * (x @ v.T), ["pointwise gate"]),
+    "stacked gate": (stacked_gate, ["pointwise gate"]),
+    "scaled sibling": (lambda x, w, narrow: ((x @ w.T) * 0.3, x @ narrow.T), ["pointwise siblings"]),
+    "unlike siblings": (lambda x, w, v: ((x @ w.T).relu(), (x @ v.T).tanh()), ["siblings"]),
+    "rotary": (lambda x, w, cos, sin: rotated(heads(x @ w.T), cos, sin), ["pointwise rotary"]),
+    "neighbours": (lambda x, w, cos, sin: rotated_by_neighbours(heads(x @ w.T), cos, sin), ["pointwise rotary"]),
+    "norm": (lambda x, w, bias, skip: functional.linear(norm(x @ w + skip, bias), w, bias), ["pointwise norm", "norm"]),
+    "column sums": (lambda rows, w: ((y := (rows @ w).relu()), y.sum(0)), ["pointwise column_sum"]),
+    "changed input": (changes_an_input, ["pointwise", "pointwise"]),
+    # Near misses.
+    "its own transpose": (lambda rows: (y := rows @ rows.flip(0).T) + y.T, [""]),
+    "broadcast product": (lambda rows, w, column: rows @ w + column[:, :1], [""]),
+    "rotation of rows": (lambda rows, w: torch.cat([-(y := (rows @ w).T)[:, 6:], y[:, :6]], -1) + y, [""]),
+    "uneven rotation": (lambda rows, w: torch.cat([-(y := rows @ w)[:, 8:], y[:, :8]], -1) + y, [""]),
+    "norm of heads": (lambda rows, w, v: functional.rms_norm((rows @ w).view(12, 4, 8), (8,)).flatten(1) @ v, ["", ""]),
+    "norm before b": (lambda rows, w, square, bias: square @ norm(rows @ w, bias), ["", ""]),
+    "shared norm": (shared_norm, ["", ""]),
+    "ties": (hidden_maximum, [""]),
+    "integers": (lambda x, w: (x @ w.T).int() * 2, [""]),
+}  # fmt: skip
+
+
+def operands_of(function):
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return [(torch.randn(SHAPES[name]) / 2) for name in names]
+
+
+def launches():
+    return [" ".join(it.fused) for it in ops.fusion_report().entries if it.fused is not None for _ in range(it.times)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rewritten_function_gives_the_same(name):
+    function, fused = CASES[name]
+    ours = operands_of(function)
+    theirs = copy.deepcopy(ours)
+    found, expected = rewritten(function, force=True)(*ours), function(*theirs)
+    torch.testing.assert_close((found, ours), (expected, theirs), rtol=1e-4, atol=1e-4)
+    assert launches() == fused
+
+
+@pytest.mark.parametrize("name", ["inputs", "gate", "rotary", "norm", "batch"])
+def test_gradients_with_every_size_a_symbol(name):
+    function = CASES[name][0]
+    operands = [each.requires_grad_() for each in operands_of(function)]
+    results = [run(*operands) for run in (rewritten(function, dynamic=True, force=True), function)]
+    found, expected = ((each, torch.autograd.grad(each, operands, results[1])) for each in results)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+    assert launches()
+
+
+@pytest.mark.parametrize(
+    "activation, name",
+    [
+        (functional.silu, "silu"),
+        (functional.gelu, "gelu"),
+        (lambda y: functional.gelu(y, approximate="tanh"), "gelu_tanh"),
+        (lambda y: 0.5 * y * (1 + torch.tanh(0.7978845608028654 * (y + 0.044715 * y**3))), "gelu_tanh"),
+    ],
+)
+def test_an_activation_shares_the_tuning_of_ops_linear(activation, name):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((12, 32), (48, 32), (48,)))
+    with tuner.record() as compiled:
+        rewritten(lambda: activation(functional.linear(x, weight, bias)))()
+    with tuner.record() as called:
+        ops.linear(x, weight, bias, activation=name)
+    assert compiled.problems == called.problems
+
+
+class Block(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.first, self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(4))
+        self.norm = nn.RMSNorm(width, 1e-3)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        h = x + self.first(x)
+        y = self.norm(h)
+        return h + self.down(functional.silu(self.gate(y)) * self.up(y))
+
+
+def gradients(block, run, x):
+    block.zero_grad()
+    run(x).square().sum().backward()
+    found = [getattr(each.grad, "full_tensor", each.grad.clone)() for each in block.parameters()]
+    return torch.cat([each.flatten() for each in found])
+
+
+def test_checkpointing_fuses_what_is_computed_again():
+    block, x = Block(), torch.randn(12, 64)
+    compiled = rewritten(lambda x: checkpoint(block, x, use_reentrant=False), force=True)
+    assert error(gradients(block, compiled, x), gradients(block, block, x)) < 1e-5
+    assert ops.fusion_report().count("gate", "backward") == 1
+
+
+def test_fp16_keeps_its_norm():
+    block, x = Block().half().requires_grad_(False), torch.randn(12, 64).half() * 5000
+    block.norm.weight.mul_(30)
+    block.gate.weight.div_(30)
+    block.up.weight.div_(30)
+    assert error(rewritten(block, force=True)(x), block(x).float()) < 2e-3
+    assert "norm: fp16 has too little range" in str(ops.fusion_report())
+
+
+def test_a_fusion_that_would_be_slower_is_not_made():
+    """Each of these operations costs a tile's few threads far more than it costs a kernel that fills the card."""
+
+    def long_chain(x, weight):
+        y = x @ weight.T
+        for _ in range(15):
+            y = (y * y + 0.3).tanh()
+        return y
+
+    x, weight = torch.empty(128, 64, device="meta").bfloat16(), torch.empty(2**16, 64, device="meta").bfloat16()
+    rewritten(long_chain)(x, weight)
+    assert launches() == [""]
+    assert "pointwise: it is not expected to gain" in str(ops.fusion_report())
+
+
+def test_products_that_cublas_does_better_stay_with_inductor():
+    graphs, x = [], torch.randn(16, 16)
+    rewritten(lambda x: (x @ x).relu(), graphs)(x)
+    assert torch.ops.aten.mm.default in [node.target for node in graphs[0].nodes]
+    assert "not fused: product: no Hopper kernel takes it" in str(ops.fusion_report())
+
+
+def shifted_loss(x, weight, bias, target):
+    logits = functional.linear(x, weight, bias).float()[:, :-1, :].contiguous()
+    return functional.cross_entropy(logits.view(-1, 40), target[:, 1:].flatten(), ignore_index=3, label_smoothing=0.1)
+
+
+def loss_and_logits(x, weight, bias, target):
+    logits = functional.linear(x, weight, bias)
+    return functional.cross_entropy(logits.flatten(0, 1), target.flatten()) + logits.mean()
+
+
+def loss_after_a_change(x, weight, bias, target):
+    x = x * 1
+    with torch.no_grad():
+        logits = functional.linear(x, weight, bias).flatten(0, 1)
+        x += 1
+        loss = functional.cross_entropy(logits, target.flatten())
+    return loss * functional.linear(x, weight, bias).mean()
+
+
+@pytest.mark.parametrize("function, fused", [(shifted_loss, 1), (loss_and_logits, 0), (loss_after_a_change, 0)])
+def test_a_loss_takes_the_logits_place_where_only_it_is_needed(function, fused):
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((2, 7, 16), (40, 16), (40,))]
+    target = torch.randint(8, (2, 7))
+    losses = [run(*operands, target) for run in (rewritten(function, force=True), function)]
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, operands)) for loss in losses))
+    assert ops.fusion_report().count("loss") == fused
+
+
+@pytest.mark.parametrize("mask_heads, causal, fused", [(1, False, 1), (6, False, 0), (0, True, 0)])
+def test_a_group_of_heads_shares_its_keys(mask_heads, causal, fused):
+    def attention(query, keys, values, mask):
+        repeated = (each[:, :, None].expand(2, 2, 3, 5, 8).reshape(2, 6, 5, 8) for each in (keys, values))
+        return functional.scaled_dot_product_attention(query, *repeated, mask, is_causal=causal, scale=0.7)
+
+    operands = [torch.randn(shape) for shape in ((2, 6, 1, 8), (2, 2, 5, 8), (2, 2, 5, 8))]
+    mask = torch.randn(2, mask_heads, 1, 5) if mask_heads else None
+    torch.testing.assert_close(rewritten(attention)(*operands, mask), attention(*operands, mask))
+    assert ops.fusion_report().count("grouped_query") == fused
+
+
+def test_a_recording_warms_every_kernel_of_a_frozen_run(device, fresh_card):
+    block, x = Block().to(device, torch.bfloat16).requires_grad_(False), torch.randn(8, 64).to(device, torch.bfloat16)
+    on_meta = copy.deepcopy(block).to("meta")
+    with tuner.record() as workload:
+        rewritten(on_meta)(x.to("meta"))
+    assert any(problem.planes == 2 for problem in workload.problems)
+    warm(workload.problems, fresh_card.gpu)
+    before = ops.stats()
+    with ops.options(frozen=True):
+        found = rewritten(block)(x)
+    assert (ops.stats().compiles, ops.stats().calls["fallback"]) == (before.compiles, before.calls["fallback"])
+    assert error(found, block.float()(x.float())) < 5e-3
+
+
+# From here on Inductor itself compiles. On a CPU, graphs that leave it no code to write keep that quick.
+
+
+def test_the_entry_point_gives_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert EntryPoint("", project["entry-points"]["torch_dynamo_backends"]["tilewright"], "").load() is backend
+
+
+class CountedPass(CustomGraphPass):
+    runs = 0
+
+    def __call__(self, graph):
+        CountedPass.runs += torch.ops.aten.mm.default in [node.target for node in graph.nodes]
+
+    def uuid(self):
+        return "counted"
+
+
+def test_inductors_caches_keep_graphs_and_reports_by_options(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CountedPass, "runs", 0)
+    x, w, v = (torch.randn(32, 32, device="cuda" if torch.cuda.is_available() else "cpu") for _ in range(3))
+
+    def run(**options):
+        torch.compiler.reset()
+        ops.fusion_report(clear=True)
+        options |= FORCE | {"post_grad_custom_post_pass": CountedPass()}
+        found = torch.compile(lambda: (x @ w, x @ v), backend=backend, options=options)()
+        torch.testing.assert_close(found, (x @ w, x @ v))
+        return launches(), CountedPass.runs
+
+    assert [run(), run()] == [(["siblings"], 1)] * 2
+    assert run(**{"tilewright.skip": ["siblings"]}) == (["", ""], 2)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"tilewright.skip": "norm"}, "to list some of pointwise"),
+        ({"tilewright.force": 1}, "True or False"),
+        ({"tilewright.fast": True}, "but got tilewright.fast"),
+        ({"no_such_option": True}, "Unexpected optimization option"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x @ x, backend=backend, options=options)(torch.ones(4, 4))
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    is_cuda = torch.cuda.is_available()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("nccl" if is_cuda else "gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield "cuda" if is_cuda else "cpu"
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_data_parallel_training(wrapper, process_group, level):
+    plain, x = nn.Sequential(Block(320), Block(320)).to(process_group), torch.randn(12, 320, device=process_group)
+    model = copy.deepcopy(plain)
+
+    def compiled(module):
+        if process_group == "cpu" and level.pick(True, False, False):
+            return rewritten(module, fullgraph=False, force=True)
+        torch.compiler.reset()
+        ops.fusion_report(clear=True)
+        return torch.compile(module, backend=backend, options=FORCE)
+
+    if wrapper == "ddp":
+        run = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1.5))
+    else:
+        for place, block in enumerate(model):
+            model[place] = fully_shard(compiled(block))
+        run = fully_shard(model)
+    for _ in range(2):
+        assert error(gradients(model, run, x), gradients(plain, plain, x)) < 1e-5
+    assert ops.fusion_report().count("pointwise", "backward")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", [{"mode": "reduce-overhead"}, {"dynamic": True}], ids=["graphs", "dynamic"])
+def test_training_and_inference_under_autocast_on_kernels(how):
+    torch.compiler.reset()
+    block, before = Block(512).cuda(), ops.stats().families["hopper"]
+    autocast = torch.autocast("cuda", torch.bfloat16)
+    compiled, eager = autocast(torch.compile(block, backend=backend, **how)), autocast(block)
+    for rows in (40, 40, 40, 40) if "mode" in how else (40, 3, 700):
+        x = torch.randn(rows, 512, device="cuda")
+        exact = gradients(block, block, x)
+        assert error(gradients(block, compiled, x), exact) <= 1.25 * error(gradients(block, eager, x), exact)
+        with torch.no_grad():
+            assert error(compiled(x), block(x)) <= 1.25 * error(eager(x), block(x))
+    assert ops.stats().families["hopper"] > before
