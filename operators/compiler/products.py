@@ -71,7 +71,8 @@ class Product:
 
     def input_key(self) -> Hashable:
         """The same for products of one A. An inference graph repeats A's reshapes and casts for each."""
-        node, dtypes = before_reshapes(self.a), []
+        node = before_reshapes(self.a)
+        dtypes: list[torch.dtype] = []
         while is_float_cast(node):
             node, dtypes = before_reshapes(source(node)), [*dtypes, value(node).dtype]
         return node, *dtypes, str(value(self.a).shape)

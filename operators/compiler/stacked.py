@@ -31,13 +31,11 @@ def unstack(product: Product, editor: Editor) -> bool:
         return False
     if not all(editor.see_same_memory(product.node, part) for part in parts):
         return False
-    for columns, part in taken.items():
-        arguments: list[Any] = [
-            each
-            if place == product.place_of_a
-            else editor.add(product.node, aten.slice.Tensor, each, -1, columns.start, columns.stop)
-            for place, each in enumerate(product.node.args)
-        ]
+    for span, part in taken.items():
+        arguments: list[Any] = list(product.node.args)
+        for place, whole_width in enumerate(product.node.args):
+            if place != product.place_of_a:
+                arguments[place] = editor.add(product.node, aten.slice.Tensor, whole_width, -1, span.start, span.stop)
         half = editor.add(product.node, product.node.target, *arguments)
         half.meta = product.node.meta | {"val": value(half)}
         editor.replace(part, half if rows is None else editor.add(part, aten.reshape.default, half, [*rows, n // 2]))
