@@ -28,6 +28,8 @@ template <> struct Entries<0> {
 
 class BlockShare {
  public:
+  static constexpr float ROW_FACTOR = 1ull << DEFERRED_EXPONENT;
+
   DEVICE explicit BlockShare(const u8* block) : scales(block + SCALES_AT), zero_points(block + ZERO_POINTS_AT) {
     UNROLL for (int i = 0; i < VECTORS; ++i) codes[i] = reinterpret_cast<const Vector*>(block)[i * 128 + warpgroup_thread()];
   }

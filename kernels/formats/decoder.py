@@ -2,6 +2,7 @@
 
 from tilewright.kernels.cuda import constants, index_function, read_sources
 from tilewright.kernels.formats.blocks import group_numbering
+from tilewright.kernels.formats.ranges import code_exponent, deferred_exponent, folds_exponent
 from tilewright.kernels.formats.words import word_order
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.cost_constants import CostConstants
@@ -52,6 +53,9 @@ class Decoder(Part):
             SCALES_AT=STRIP_ROWS * code_bytes,
             ZERO_POINTS_AT=STRIP_ROWS * (code_bytes + scale_bytes),
             THREAD_ENTRIES=numbering.per_thread,
+            CODE_EXPONENT=code_exponent(format, signature.dtype),
+            FOLDS_EXPONENT=folds_exponent(format, signature.dtype),
+            DEFERRED_EXPONENT=deferred_exponent(format, signature.dtype),
         )
         entries = index_function("first_entry", thread=numbering.of_thread)
         entries += index_function("entry_of", value=numbering.of_value)

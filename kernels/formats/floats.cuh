@@ -1,8 +1,6 @@
 // A code's bits in their places are its value over 2^CODE_EXPONENT. A multiplication makes that up, and where the range
 // allows it is the one by the group's scale.
 struct Decoder : BlockShare {
-  static constexpr float ROW_FACTOR = 1ull << DEFERRED_EXPONENT;
-
   using BlockShare::BlockShare;
 
   DEVICE u32 decode(int pair) const {

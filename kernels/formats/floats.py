@@ -3,7 +3,7 @@
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.formats.decoder import BLOCK_PAIRS, Decoder, format_of
-from tilewright.kernels.formats.ranges import EXPONENT_BIASES, code_exponent, deferred_exponent, folds_exponent
+from tilewright.kernels.formats.ranges import EXPONENT_BIASES, folds_exponent
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.weight_format import Encoding
 
@@ -23,7 +23,4 @@ class FloatDecoder(Decoder):
         return super().definitions() + constants(
             E8M0_SCALES=format.encoding is Encoding.MXFP4,
             E4M3_EXPONENT=EXPONENT_BIASES[dtype] - EXPONENT_BIASES[DType.E4M3],
-            CODE_EXPONENT=code_exponent(format, dtype),
-            FOLDS_EXPONENT=folds_exponent(format, dtype),
-            DEFERRED_EXPONENT=deferred_exponent(format, dtype),
         )

@@ -1,30 +1,35 @@
-// A code in the mantissa of the float whose last bit is worth 1 gives that float plus the code, with no conversion.
-// The zero point is subtracted exactly before the scale multiplies: one FMA would round their product.
+// A code in the low bits of a mantissa needs no conversion. `(code - zero point) * scale` is rounded only once.
 struct Decoder : BlockShare {
-  static constexpr float ROW_FACTOR = 1;
-
   using BlockShare::BlockShare;
 
   DEVICE u32 decode(int pair) const {
-    const u32 value = centred(placed(pair), pair);
-    return SCALE_BYTES ? multiply_pairs<Half>(value, spread(scales.of_group(group_of(pair)), row_of(pair))) : value;
+    const u32 value = IN_BF16 ? from_subnormal(pair) : from_base(pair);
+    return SCALE_BYTES && !FOLDS_EXPONENT ? multiply_pairs<Half>(value, spread(scales.of_group(group_of(pair)), row_of(pair))) : value;
   }
 
  private:
-  static constexpr u32 BASE = powers_of_two<Half>(IN_BF16 ? 7 : 10), MIDDLE = twice(1 << (CODE_BITS - 1));
+  static constexpr u32 NEGATIVE = twice(0x8000);
 
-  static DEVICE u32 over_base(u32 bits, u32 mask) { return lop3<(FIRST & SECOND) | THIRD>(bits, mask, BASE); }
-
-  // bf16 has room for seven bits. The eighth picks what to subtract, 256 or 128, which leaves the code less 128.
-  static DEVICE u32 less_middle(u32 bits) {
-    return subtract_pairs<bf16>(over_base(bits, MIDDLE - twice(1)), lop3<(~FIRST & SECOND) | THIRD>(bits, MIDDLE, BASE));
+  // The low byte of a bf16 is that number over 2^CODE_EXPONENT, so the code in its upper four bits needs no shift.
+  // One FMA centres a code, and scales it too if the zero point is a power of two, whose product with a scale is exact.
+  DEVICE u32 from_subnormal(int pair) const {
+    constexpr int FOLDED = CODE_EXPONENT - DEFERRED_EXPONENT;
+    const int up = CODE_BITS == 4 ? pair % 2 : 0, group = group_of(pair);
+    const u32 code = placed(pair - up) & CODE_MASK << 4 * up;
+    u32 slope = powers_of_two<bf16>(FOLDED - 4 * up), offset = NEGATIVE | powers_of_two<bf16>(CODE_BITS - 1 - DEFERRED_EXPONENT);
+    if constexpr (FOLDS_EXPONENT) {
+      slope = spread(multiply_pairs<bf16>(scales.of_group(group), slope), row_of(pair));
+      offset = spread(multiply_pairs<bf16>(scales.of_group(group), offset), row_of(pair));
+    } else if constexpr (ZERO_POINTS) {
+      offset = spread(multiply_pairs<bf16>(zero_points.of_group(group), NEGATIVE | powers_of_two<bf16>(FOLDED)), row_of(pair));
+    }
+    return fma_bf16_pairs(code, slope, offset);
   }
 
-  DEVICE u32 centred(u32 bits, int pair) const {
-    const u32 zeros = zero_points.of_group(group_of(pair), BASE >> 8);
-    if constexpr (IN_BF16 && CODE_BITS == 8)
-      return ZERO_POINTS ? subtract_pairs<bf16>(less_middle(bits), spread(less_middle(zeros), row_of(pair))) : less_middle(bits);
-    else
-      return subtract_pairs<Half>(over_base(bits, CODE_MASK), ZERO_POINTS ? spread(zeros, row_of(pair)) : BASE | MIDDLE);
+  // fp16 has no range for that. Its code goes into the mantissa of the number whose last bit is worth 1.
+  DEVICE u32 from_base(int pair) const {
+    constexpr u32 BASE = powers_of_two<fp16>(10), MIDDLE = twice(1 << (CODE_BITS - 1));
+    const u32 zero = ZERO_POINTS ? spread(zero_points.of_group(group_of(pair), BASE >> 8), row_of(pair)) : BASE | MIDDLE;
+    return subtract_fp16_pairs(lop3<(FIRST & SECOND) | THIRD>(placed(pair), CODE_MASK, BASE), zero);
   }
 };

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tilewright.kernels.formats.blocks import code_order, group_order
-from tilewright.kernels.formats.ranges import scale_limit
+from tilewright.kernels.formats.ranges import folds_exponent, scale_limit
 from tilewright.kernels.formats.words import WORD_BITS, bit_runs, word_order
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.weight_format import (
@@ -180,7 +180,7 @@ def _check_values(weight: Unpacked, format: WeightFormat, dtype: torch.dtype) ->
         raise ArgumentError(f"Expected zero points of at most {2**format.bits} in {format}, but got {largest}.")
     if format.encoding is Encoding.NVFP4 and weight.scales is not None and weight.scales.view(torch.int8).min() < 0:
         raise ArgumentError("Expected the scales of NVFP4 to have no sign, but got a negative one.")
-    if weight.scales is not None and not format.is_integer:
+    if weight.scales is not None and (not format.is_integer or folds_exponent(format, _DTYPES[dtype])):
         worst, limit = float(_scale_values(weight.scales).abs().max()), scale_limit(format, _DTYPES[dtype])
         if not worst < limit:
             raise ArgumentError(f"Expected scales of {format} for {dtype} below {limit:g}, but got {worst:g}.")

@@ -27,11 +27,16 @@ template <class T> DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return product;
 }
 
-template <class T> DEVICE u32 subtract_pairs(u32 a, u32 b) {
+DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
   u32 difference;
-  if constexpr (same_type<T, bf16>) asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
-  else asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   return difference;
+}
+
+DEVICE u32 fma_bf16_pairs(u32 a, u32 b, u32 c) {
+  u32 sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
 }
 
 template <class T> constexpr DEVICE u32 powers_of_two(int exponent) {

@@ -43,6 +43,7 @@ _INSTRUCTIONS = {
     r"cvt.rn.(?P<type>bf16|f16)x2.f32 r,r,r": "{0} = narrow_pair(Type::{type}, real({1}), real({2}))",
     r"cvt.rn.satfinite.(?P<type>e4m3|e5m2)x2.f32 r,r,r": "{0} = narrow_pair(Type::{type}, real({1}), real({2}))",
     r"mul.rn.(?P<type>bf16|f16)x2 r,r,r": "{0} = multiply_pairs(Type::{type}, {1}, {2})",
+    r"fma.rn.bf16x2 r,r,r,r": "{0} = fma_pairs(Type::bf16, {1}, {2}, {3})",
     r"sub.rn.(?P<type>bf16|f16)x2 r,r,r": "{0} = subtract_pairs(Type::{type}, {1}, {2})",
     r"cvt.rna.tf32.f32 r,r": "{0} = round_to_tf32({1})",
     r"ex2.approx.f32 r,r": "{0} = bits(::exp2f(real({1})))",

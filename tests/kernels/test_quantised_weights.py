@@ -120,6 +120,7 @@ def test_known_values(format, codes, scale, zero_point, values):
         ("mxfp4-g32", "bf16", "scales", 127 + 34, "below 1.71799e"),
         ("nvfp4-g16", "bf16", "scales", -1, "no sign"),
         ("nvfp4-g16", "fp16", "scales", float("nan"), "got nan"),
+        ("int4-g64", "bf16", "scales", 2.0**27, "below 1.34218e"),
         ("int4-zp", "bf16", "zero_points", 128, "at most 16"),
     ],
 )

@@ -1,5 +1,7 @@
 // The weight is wgmma's register operand. A step's fragments are decoded while the step before is multiplied, so two
 // sets of them are in use.
+static_assert(2 * STEP * ATOM_K <= BLOCK_DEPTH, "with one step, the next k-tile would overwrite fragments in flight");
+
 struct DecodingMainLoop {
   template <class AfterKTile, class Issued>
   static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,

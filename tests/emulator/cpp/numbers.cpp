@@ -62,6 +62,12 @@ b32 multiply_pairs(Type type, b32 a, b32 b) {
   return narrow_pair(type, widen(type, a >> 16) * widen(type, b >> 16), widen(type, b16(a)) * widen(type, b16(b)));
 }
 
+// Exact while the sum fits a float, as that of two multiples of one scale does.
+b32 fma_pairs(Type type, b32 a, b32 b, b32 c) {
+  const auto half = [&](int shift) { return std::fma(widen(type, b16(a >> shift)), widen(type, b16(b >> shift)), widen(type, b16(c >> shift))); };
+  return narrow_pair(type, half(16), half(0));
+}
+
 b32 subtract_pairs(Type type, b32 a, b32 b) {
   return narrow_pair(type, widen(type, a >> 16) - widen(type, b >> 16), widen(type, b16(a)) - widen(type, b16(b)));
 }

@@ -39,6 +39,7 @@ float widen(Type type, b32 bits);
 b32 narrow(Type type, float value);
 b32 narrow_pair(Type type, float high, float low);
 b32 multiply_pairs(Type type, b32 a, b32 b), subtract_pairs(Type type, b32 a, b32 b);
+b32 fma_pairs(Type type, b32 a, b32 b, b32 c);
 b32 lop3(b32 a, b32 b, b32 c, b32 table);
 b32 round_to_tf32(b32 bits);
 float keeping_nan(float (*choose)(float, float), float a, float b);
