@@ -52,6 +52,7 @@ KINDS = {
     "int8": (ragged(k=464, dtype="int8"), FP8),
     "FP8 row scales": (with_fusion(ragged(k=464, dtype="e4m3", b_dtype="e5m2"), "row_scales"), FP8),
     "FP8 block scales": (ragged(k=464, dtype="e4m3", block_scaled=True), FP8 | {"tile_n": 160, "cluster_m": 2}),
+    "FP8 block scales, in turns": (ragged(140, 520, 464, dtype="e4m3", block_scaled=True), FP8 | {"tile_n": 256}),
     "FP8 block scales, swapped": (ragged(20, k=464, dtype="e4m3", block_scaled=True), SMALL | {"cluster_k": 2}),
     "residual": (with_fusion(ragged(), "bias_residual"), LARGE),
     "residual, swapped": (with_fusion(ragged(), "bias_residual"), LARGE | {"tile_m": 152, "swap": True}),
@@ -89,6 +90,11 @@ def test_a_schedule_is_exact_on_few_sms(card, knobs):
 @pytest.mark.parametrize(("problem", "knobs"), KINDS.values(), ids=KINDS)
 def test_a_kind_of_problem_is_right(card, problem, knobs):
     check(HopperConfig(**knobs), problem, card)
+
+
+def test_consumers_keep_their_turns_across_tiles_and_groups_whose_scales_are_aligned_or_not(card):
+    problem = ragged(420, 520, 400, dtype="e4m3", block_scaled=True, batch=3, grouping=Grouping.M)
+    Case(problem, card, ends=[132, 263, 420]).check(HopperConfig(**FP8 | {"tile_n": 256}), sm_limit=2)
 
 
 @pytest.mark.parametrize("name", ["residual, swapped", "residual, streamed", "residual, in turns"])

@@ -32,7 +32,7 @@ SCALED_GROUPS = Problem.of(264, 328, 512, "e4m3", batch=3, block_scaled=True, gr
 TILE = HopperConfig(128, 128, 64, 3, consumers=2)
 OPTIONAL = {
     *("PersistentScheduler", "GroupedMScheduler", "StreamK", "ClusterSplitK", "BlockScaleLoader"),
-    *("PipelinedMainLoop", "PromotingMainLoop", "ScaledPromotion"),
+    *("PipelinedMainLoop", "PromotingMainLoop", "BlockScaledMainLoop"),
     *("DirectStore", "SmemStore", "RegisterLoad", "SmemLoad", "GlobalLoad"),
 }
 
@@ -49,7 +49,7 @@ OPTIONAL = {
         (
             SCALED_GROUPS,
             {"tile_k": 128, "cluster_k": 2, "direct_store": True},
-            "GroupedMScheduler ClusterSplitK BlockScaleLoader PromotingMainLoop ScaledPromotion DirectStore",
+            "GroupedMScheduler ClusterSplitK BlockScaleLoader PromotingMainLoop BlockScaledMainLoop DirectStore",
         ),
     ],
 )

@@ -1,5 +1,6 @@
 """The promoting main loop that also applies the scales of `BlockScaleLoader`."""
 
+from tilewright.kernels.cuda import constants
 from tilewright.kernels.hopper.mainloops.promoting import PromotingMainLoop
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.cost_constants import CostConstants
@@ -10,7 +11,7 @@ from tilewright.layouts.tiling import Tiling
 
 
 class BlockScaledMainLoop(PromotingMainLoop):
-    device_type = "PromotingMainLoop<ScaledPromotion>"
+    device_type = "BlockScaledMainLoop"
 
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
@@ -24,3 +25,8 @@ class BlockScaledMainLoop(PromotingMainLoop):
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
         yield from super().costs(schedule, signature, k)
         yield Term.SERIAL_NS, schedule.config.values * schedule.config.swap * k.swapped_scale_ns
+
+    def definitions(self) -> str:
+        c, tiling = self.tile.config, self.tile.tiling
+        takes_turns = c.consumers == 2 and not c.pingpong and tiling.values > tiling.atom.values
+        return constants(TAKES_TURNS=takes_turns) + super().definitions()

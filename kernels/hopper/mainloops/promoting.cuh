@@ -1,11 +1,5 @@
 // FP8 wgmma accumulates with too few bits, so each k-tile's product is promoted: added to `acc` in fp32.
-// A `Promotion` is made for each atom while its wgmmas run, and may read the stage until then.
-struct PlainPromotion {
-  DEVICE PlainPromotion(u32 stage, int warpgroup, int atom) {}
-  DEVICE Acc add(Acc total, Acc product, int v) const { return total + product; }
-};
-
-template <class Promotion> struct PromotingMainLoop {
+struct PromotingMainLoop {
   template <class AfterKTile, class Issued>
   static DEVICE void multiply(const Params& params, Accumulators& acc, PipelineState& pipeline, const WorkTile& work,
                               int warpgroup, AfterKTile after_k_tile, Issued issued) {
@@ -17,14 +11,10 @@ template <class Promotion> struct PromotingMainLoop {
         wgmma_fence();
         UNROLL for (int k = 0; k < TILE_K; k += ATOM_K) multiply_atom(products, pipeline.stage, warpgroup, atom, k, k > 0);
         wgmma_commit();
-        const Promotion promotion(pipeline.stage, warpgroup, atom);
         wgmma_wait<0>();
         UNROLL for (int v = 0; v < ATOM_VALUES; ++v) fence_operand(products[v]);
         if (atom == ATOMS - 1) release_stage(pipeline.stage);
-        UNROLL for (int v = 0; v < ATOM_VALUES; ++v) {
-          Acc& total = acc[atom * ATOM_VALUES + v];
-          total = promotion.add(total, products[v], v);
-        }
+        UNROLL for (int v = 0; v < ATOM_VALUES; ++v) acc[atom * ATOM_VALUES + v] += products[v];
       }
       after_k_tile(k_tile);
     }

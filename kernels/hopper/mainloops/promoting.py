@@ -12,7 +12,7 @@ PROMOTION_INTERVAL = 128  # of K. The error of wgmma's short accumulator grows w
 
 
 class PromotingMainLoop(SmemMainLoop):
-    device_type = "PromotingMainLoop<PlainPromotion>"
+    device_type = "PromotingMainLoop"
     promotes = True
 
     @classmethod

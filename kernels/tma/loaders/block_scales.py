@@ -14,6 +14,7 @@ from tilewright.kernels.tma.schedule import Counts, TileSchedule, ceil_div
 from tilewright.layouts.atoms import WARP, MmaAtom
 
 SCALE_BYTES = 4
+QUAD = 4  # scales in the widest copy
 
 
 class BlockScaleLoader(Loader):
@@ -30,7 +31,8 @@ class BlockScaleLoader(Loader):
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
-        yield Term.ISSUE_NS, ceil_div(schedule.config.tile_m + 1, WARP) * k.scale_copy_ns
+        c, in_quads = schedule.config, schedule.problem.m % QUAD == 0
+        yield Term.ISSUE_NS, (ceil_div(c.tile_m, WARP * (QUAD if in_quads else 1)) + 1) * k.scale_copy_ns
 
     @classmethod
     def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
@@ -40,7 +42,7 @@ class BlockScaleLoader(Loader):
 
     def buffers(self) -> Iterable[Buffer]:
         c = self.tile.config
-        yield Buffer("a_scales", c.tile_m * SCALE_BYTES, SCALE_BYTES, per_stage=True)
+        yield Buffer("a_scales", c.tile_m * SCALE_BYTES, QUAD * SCALE_BYTES, per_stage=True)
         yield Buffer("b_scales", c.tile_n // self._scale_cols * SCALE_BYTES, SCALE_BYTES, per_stage=True)
 
     def barriers(self) -> Iterable[Barrier]:
