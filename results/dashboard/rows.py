@@ -12,33 +12,33 @@ from tilewright.results.runs import Measurement, Run
 
 View = dict[str, Any]
 
-_NOT_PEERS = ("plain GEMM",)  # our own product without the epilogue does less work, so it is nothing to lose to
+_DO_LESS = ("plain GEMM",)  # our own product without the epilogue does less work, so it is nothing to lose to
 _AS_STORED = ("group", "count", "time_us", "no_pdl_us", "noise", "error", "torch_error", "origin", "unsupported")
 
 
 def run_view(run: Run, estimator: Estimator | None) -> View:
     """With no estimator, the run is no workload, and has no step."""
     rows = run.measurements
-    raced = {name for row in rows for name in _rivals_us(row)}
-    rivals = sorted(raced, key=lambda name: (name != "torch", name in _NOT_PEERS, name))
+    raced = {name for row in rows for name in _peers_us(row)}
+    peers = sorted(raced, key=lambda name: (name != "torch", name in _DO_LESS, name))
     return {
         "label": run.label,
         "gpu": run.gpu.name,
         "measured_at": run.measured_at,
         "method": run.method,
         "versions": run.versions,
-        "rivals": [{"name": name, "is_peer": name not in _NOT_PEERS} for name in rivals],
+        "peers": [{"name": name, "does_same_work": name not in _DO_LESS} for name in peers],
         "is_workload": estimator is not None,
-        "rows": [_row(row, run.gpu, rivals, estimator) for row in rows],
+        "rows": [_row(row, run.gpu, peers, estimator) for row in rows],
     }
 
 
-def _rivals_us(row: Measurement) -> dict[str, float]:
+def _peers_us(row: Measurement) -> dict[str, float]:
     times_us = row.others_us | {"torch": row.torch_us, "cuBLASLt": row.cublaslt_us}
     return {name: time_us for name, time_us in times_us.items() if time_us}
 
 
-def _row(row: Measurement, gpu: Gpu, rivals: list[str], estimator: Estimator | None) -> View:
+def _row(row: Measurement, gpu: Gpu, peers: list[str], estimator: Estimator | None) -> View:
     problem, limit, stored = row.problem, roof(row.problem, gpu), row.to_json()
     shape, _, notes = str(problem).partition(" ")
     error_ratio = error_over_torch(row)
@@ -50,7 +50,7 @@ def _row(row: Measurement, gpu: Gpu, rivals: list[str], estimator: Estimator | N
         "config": str(row.config or ("" if row.unsupported else "torch")),
         "torch_us": row.torch_us,
         "over_torch": row.over_torch,
-        "rivals_us": list(map(_rivals_us(row).get, rivals)),
+        "peers_us": list(map(_peers_us(row).get, peers)),
         "loss": _loss(row),
         "error_over_torch": None if error_ratio == math.inf else error_ratio,
         "fault": fault(row),
@@ -64,6 +64,6 @@ def _row(row: Measurement, gpu: Gpu, rivals: list[str], estimator: Estimator | N
 
 def _loss(row: Measurement) -> View | None:
     """The fastest peer, if it beat us."""
-    peers = [(time_us, name) for name, time_us in _rivals_us(row).items() if name not in _NOT_PEERS]
+    peers = [(time_us, name) for name, time_us in _peers_us(row).items() if name not in _DO_LESS]
     time_us, name = min(peers, default=(math.inf, ""), key=lambda peer: peer[0])
     return {"peer": name, "time_us": time_us} if row.time_us and time_us < row.time_us else None

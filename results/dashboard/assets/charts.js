@@ -63,6 +63,6 @@ const aboutRow = (run) => (row) => [
   shape(row.problem),
   `${micros(row.time_us)} µs, ${row.tflops.toPrecision(row.tflops < 1000 ? 3 : 4)} TFLOP/s`,
   row.of_roof && `${percent(row.of_roof)} of the roofline`,
-  ...peersOf(run).map(({ name, index }) => speedup(row, index) && `${ratio(speedup(row, index))} over ${name} (${micros(row.rivals_us[index])} µs)`),
+  ...peersOf(run).map(({ name, index }) => speedup(row, index) && `${ratio(speedup(row, index))} over ${name} (${micros(row.peers_us[index])} µs)`),
   row.config,
 ];

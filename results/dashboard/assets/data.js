@@ -20,4 +20,4 @@ distinguish(DATA.model_runs, "id", (run) => `${run.label} ${run.measured_at.slic
 distinguish(DATA.model_runs, "name", (run) => facts(run.label, moment(run.measured_at), cardIfOther(DATA.model_runs, run)));
 distinguish(DATA.searches, "id", (search) => facts(search.label, cardIfOther(DATA.searches, search), search.replayed && "replayed"));
 
-const peersOf = (run) => run.rivals.map((rival, index) => ({ ...rival, index })).filter((rival) => rival.is_peer);
+const peersOf = (run) => run.peers.map((peer, index) => ({ ...peer, index })).filter((peer) => peer.does_same_work);

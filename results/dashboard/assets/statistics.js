@@ -22,7 +22,7 @@ function groupBy(rows, field) {
   return groups;
 }
 
-// The speed-up over the run's rival of that index: its time over ours.
-const speedup = (row, rival) => (row.time_us && row.rivals_us[rival] ? row.rivals_us[rival] / row.time_us : null);
-const speedups = (rows, rival) => known(rows.map((row) => speedup(row, rival)));
+// The speed-up over the run's peer of that index: its time over ours.
+const speedup = (row, peer) => (row.time_us && row.peers_us[peer] ? row.peers_us[peer] / row.time_us : null);
+const speedups = (rows, peer) => known(rows.map((row) => speedup(row, peer)));
 const hasCounts = (rows) => rows.some((row) => row.count !== 1);

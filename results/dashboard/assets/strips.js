@@ -17,11 +17,11 @@ function placed(node, left, width) {
   return node;
 }
 
-function strip(scale, rows, rival) {
-  const middle = median(speedups(rows, rival)) ?? 1;
+function strip(scale, rows, peer) {
+  const middle = median(speedups(rows, peer)) ?? 1;
   const [from, to] = [scale.at(Math.min(1, middle)), scale.at(Math.max(1, middle))];
-  const dots = rows.filter((row) => speedup(row, rival)).map((row, index) => {
-    const value = speedup(row, rival);
+  const dots = rows.filter((row) => speedup(row, peer)).map((row, index) => {
+    const value = speedup(row, peer);
     const dot = span(`dot ${tone(value)} ${value < scale.low || value > scale.high ? "beyond" : ""}`);
     dot.title = `${shape(row.problem)}: ${ratio(value)}`;
     dot.style.marginTop = `${[0, -6, 6, -3, 3][index % 5]}px`; // so that equal values do not hide each other

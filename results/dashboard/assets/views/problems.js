@@ -4,9 +4,9 @@ VIEWS.push({ name: "problems", title: "Problems", ofRun: true, applies: ({ run }
 
 function showProblems({ run, rows }) {
   const searches = groupBy(DATA.searches.filter((search) => search.gpu === run.gpu && !search.replayed), "label");
-  const rivals = run.rivals.map(({ name, is_peer }, index) => [
-    { title: name, value: (row) => row.rivals_us[index], show: micros },
-    { title: `Over ${name}`, value: (row) => speedup(row, index), show: is_peer ? toned : ratio },
+  const peers = run.peers.map(({ name, does_same_work }, index) => [
+    { title: name, value: (row) => row.peers_us[index], show: micros },
+    { title: `Over ${name}`, value: (row) => speedup(row, index), show: does_same_work ? toned : ratio },
   ]);
   const name = (problem, row) => [shape(problem), " ", span("minor aside", row.group), row.fault && span("flag", row.fault)];
   return [
@@ -15,7 +15,7 @@ function showProblems({ run, rows }) {
     sortableTable("problems", [
       { ...PROBLEM_COLUMN, show: name },
       { title: "Ours", field: "time_us", show: (us) => micros(us) || span("minor", "none") },
-      ...rivals.flat(),
+      ...peers.flat(),
       { title: "Slower by", value: (row) => row.loss && row.time_us / row.loss.time_us - 1, show: (value) => span("loss", percent(value)) },
       hasCounts(run.rows) && { title: "Calls", field: "count", show: whole },
       { title: "TFLOP/s", field: "tflops", show: blankOr((value) => value.toFixed(value < 10 ? 1 : 0)) },

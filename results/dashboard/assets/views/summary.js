@@ -51,15 +51,15 @@ function errorTile(rows) {
 
 function summaryTiles({ run, rows }) {
   const unsupported = rows.filter(OUTCOMES.find(({ value }) => value === "unsupported").holds).length;
-  const rivals = run.rivals.map(({ name, is_peer }, index) => {
+  const peers = run.peers.map(({ name, does_same_work }, index) => {
     const values = speedups(rows, index);
     if (!values.length) return null;
-    if (!is_peer) return tile(`Median over ${name}`, ratio(median(values)), "no peer: ours, doing less work");
+    if (!does_same_work) return tile(`Median over ${name}`, ratio(median(values)), "no peer: ours, doing less work");
     return tile(`Median over ${name}`, toned(median(values)), `geomean ${ratio(geometricMean(values))}, worst ${ratio(least(values))}`);
   });
   const step = hasCounts(run.rows) && stepOf(rows), ofRoof = median(pluck(rows, "of_roof"));
   return [
-    rivals,
+    peers,
     step && step.torch_us > 0 && tile("All calls added up", toned(step.torch_us / step.ours_us), `${duration(step.ours_us)}, torch ${duration(step.torch_us)}`),
     ofRoof != null && tile("Median share of the roofline", percent(ofRoof), `from ${percent(least(pluck(rows, "of_roof")))} to ${percent(most(pluck(rows, "of_roof")))}`),
     errorTile(rows),

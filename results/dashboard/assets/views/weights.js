@@ -27,7 +27,7 @@ function weightChart(id, run, members) {
   const rows = [...members].sort((a, b) => a.m - b.m), x = pluck(rows, "m");
   const line = (y, colour, width) =>
     ({ x, y, mode: "lines+markers", line: { color: theme(colour), width }, marker: { size: 2 * width + 1 }, ...hover(rows, aboutRow(run)) });
-  const peers = peersOf(run).reverse().map(({ name, index }) => line(rows.map((row) => row.rivals_us[index]), peerColour(name), 1.25));
+  const peers = peersOf(run).reverse().map(({ name, index }) => line(rows.map((row) => row.peers_us[index]), peerColour(name), 1.25));
   const gains = {
     ...line(pluck(rows, "over_torch"), "line", 1.5), yaxis: "y2",
     marker: { size: 7, color: rows.map((row) => theme({ win: "win", loss: "loss", even: "torch" }[tone(row.over_torch)])) },
