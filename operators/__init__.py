@@ -27,6 +27,10 @@ from tilewright.operators.cross_entropy.api import linear_cross_entropy
 from tilewright.operators.inspection import explain, get_operators
 from tilewright.operators.override import enable
 from tilewright.operators.patching import patch
+from tilewright.operators.quantized import overloads  # noqa: F401
+from tilewright.operators.quantized.checkpoints.loading import from_pretrained
+from tilewright.operators.quantized.convert import quantize
+from tilewright.operators.quantized.weight import QuantizedWeight
 from tilewright.operators.settings import GlobalOptions, options
 
 __all__ = [
@@ -42,6 +46,7 @@ __all__ = [
     "EpilogueValueError",
     "GlobalOptions",
     "NotCompiledError",
+    "QuantizedWeight",
     "SetupError",
     "ShapeError",
     "StoreError",
@@ -50,6 +55,7 @@ __all__ = [
     "enable",
     "epilogue",
     "explain",
+    "from_pretrained",
     "fusion_report",
     "gated_linear",
     "gemm",
@@ -60,6 +66,7 @@ __all__ = [
     "math",
     "options",
     "patch",
+    "quantize",
     "sibling_linear",
     "stats",
 ]

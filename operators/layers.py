@@ -66,7 +66,7 @@ def is_marked(layer: nn.Module) -> bool:
 
 def why_not_markable(module: nn.Module) -> str | None:
     if _owner(module) is None:
-        is_layer = isinstance(module, nn.Linear) or any(map(_is_conv1d, type(module).__mro__))
+        is_layer = isinstance(module, nn.Linear) or any(map(is_conv1d, type(module).__mro__))
         return "it has a forward of its own" if is_layer else f"a {type(module).__name__} is no linear layer"
     # A wrapper, such as a hook of accelerate's, keeps the method that it goes on to call.
     return "it has a forward of its own" if "forward" in vars(module) and not _kept_methods(module) else None
@@ -94,10 +94,10 @@ def _owner(module: nn.Module) -> type | None:
         and code
         and (code.co_qualname == f"{owner.__name__}.forward" or code.co_filename == __file__)
     )
-    return owner if is_own and (owner is nn.Linear or _is_conv1d(owner)) else None
+    return owner if is_own and (owner is nn.Linear or is_conv1d(owner)) else None
 
 
-def _is_conv1d(kind: type) -> bool:
+def is_conv1d(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
@@ -156,6 +156,8 @@ def _multiply(call_keys: tuple[CallKey, ...], width: int, x: Any, weight: Any, b
 
 
 def _prepare(kind: Any, call_key: CallKey, values: tuple[Any, ...]) -> Launch:
+    if type(values[1]) in call.WEIGHT_TYPES:  # torch hands it back to us
+        return lambda *values: None
     if not all(type(value) in PLAIN_TYPES for value in values):
         return leave_to_torch("An operand of the layer is no plain tensor.")
     if not _torch_takes(values):

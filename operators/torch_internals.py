@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 TRACED_TYPES = (FakeTensor, FunctionalTensor)  # what stands for a plain tensor while torch traces
 
+tree_map_only = _pytree.tree_map_only
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
 
@@ -27,6 +28,8 @@ is_autocast_on = _C._is_any_autocast_enabled
 has_function_mode = _C._is_torch_function_mode_enabled
 without_function_modes = _C.DisableTorchFunction
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # in a backward pass: its `retain_graph`
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+make_wrapper = torch.Tensor._make_wrapper_subclass
 mark_changed = _C._increment_version  # takes a list of tensors
 
 own_linear, own_addmm = _C._nn.linear, _C._VariableFunctions.addmm  # a program may replace the public names
@@ -141,6 +144,16 @@ def argument_names(operator: Any) -> list[str]:
 def all_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """In the schema's order, with its defaults."""
     return [*args, *(kwargs.get(each.name, each.default_value) for each in operator._schema.arguments[len(args) :])]
+
+
+def schema_text(operator: Any) -> str:
+    return str(operator._schema)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that the operator changes, those in lists too."""
+    given = zip(operator._schema.arguments, all_arguments(operator, args, kwargs), strict=True)
+    return _pytree.tree_leaves([value for each, value in given if each.alias_info and each.alias_info.is_write])
 
 
 def decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:

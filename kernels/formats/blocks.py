@@ -21,7 +21,7 @@ class Numbering(NamedTuple):
 
 def code_order(format: WeightFormat, pitch: int) -> Layout:
     """A code's place in the block, to its offset in a matrix of codes whose rows are `pitch` apart."""
-    threads, values = _dealt(Layout((STRIP_ROWS, BLOCK_DEPTH), (pitch, 1)))
+    threads, values = dealt(Layout((STRIP_ROWS, BLOCK_DEPTH), (pitch, 1)))
     in_vector, vectors = logical_divide(values, Layout(VECTOR_BITS // format.bits))
     return make_layout([in_vector, threads, vectors])
 
@@ -39,7 +39,7 @@ def group_numbering(format: WeightFormat) -> Numbering:
     return Numbering(_numbered(threads, per_thread), _numbered(values, 1), per_thread)
 
 
-def _dealt(block: Layout) -> Layout:
+def dealt(block: Layout) -> Layout:
     """(thread, value) for a layout of the block's (row, k). Values run through one instruction, then along K."""
     atom = wgmma_from_registers(8)
     return Tiling(atom, atom.rows, atom.cols).partition_operand(block, axis=0)
@@ -47,7 +47,7 @@ def _dealt(block: Layout) -> Layout:
 
 def _dealt_groups(format: WeightFormat, pitch: int) -> Layout:
     groups = format.block_groups
-    return _dealt(Layout((STRIP_ROWS, (BLOCK_DEPTH // groups, groups)), (pitch, (0, 1))))
+    return dealt(Layout((STRIP_ROWS, (BLOCK_DEPTH // groups, groups)), (pitch, (0, 1))))
 
 
 def _numbered(layout: Layout, step: int) -> Layout:

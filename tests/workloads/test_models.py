@@ -9,6 +9,7 @@ import pytest
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads import ReadSettings, read_workloads
 from tilewright.tuner.workloads.fusions import with_fusion
 from tilewright.tuner.workloads.models import worker
@@ -155,6 +156,10 @@ BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 QKV = partial(Problem.of, 16, 6144, 4096)
 
 
+def packed(format):
+    return QKV(weight_format=WeightFormat.parse(format))
+
+
 @pytest.mark.parametrize(
     ("quantization", "problem"),
     [
@@ -165,11 +170,15 @@ QKV = partial(Problem.of, 16, 6144, 4096)
         (eight_bits("float", {"strategy": "channel"}, "token"), with_fusion(QKV("e4m3"), "row_scales")),
         (eight_bits("float", {"block_structure": [128, 128]}, "group"), QKV("e4m3", block_scaled=True)),
         (eight_bits("int", {"strategy": "channel"}, "token"), with_fusion(QKV("int8", out_dtype="bf16"), "row_scales")),
-        (eight_bits("int", {"strategy": "channel"}, None), None),
-        ({"quant_method": "awq", "bits": 4}, None),
-        (BLOCKS | {"weight_block_size": [64, 64]}, None),
+        (eight_bits("int", {"strategy": "channel"}, None), packed("int8")),
+        ({"quant_method": "awq", "bits": 4}, packed("int4-g128-zp")),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 256}, packed("int8-g128")),
+        (BLOCKS | {"weight_block_size": [64, 64]}, packed("fp8-g64")),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, packed("nvfp4-g16")),
+        ({"quant_method": "gptq", "bits": 3}, None),
+        ({"quant_method": "bitsandbytes"}, None),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_quantised_model_gives_quantised_problems_or_a_note(read, quantization, problem):
     workload = read(json.dumps(LLAMA | {"num_hidden_layers": 1, "quantization_config": quantization}), tokens=(16,))

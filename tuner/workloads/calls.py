@@ -1,6 +1,6 @@
 """A call as a file or a recording describes it, and the problem that `ops` would look up for the same call."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, Self
@@ -9,6 +9,7 @@ from tilewright.kernels import arguments
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import UnsupportedError
 from tilewright.kernels.problem import SCALE_BLOCK, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads.spelling import find_dtype
 
 
@@ -77,6 +78,7 @@ class Call:
     out: Tensor | None = None
     out_dtype: str | None = None
     tf32: bool = False
+    weight_format: WeightFormat | None = None  # in which B is packed
 
 
 def scales(mode: str, m: int, n: int, k: int, groups: int = 0) -> dict[str, Any]:
@@ -93,7 +95,8 @@ def problem_of(call: Call) -> Problem:
     given = {field.name: getattr(call, field.name) for field in fields(call)}
     given |= {name: value.view() for name, value in given.items() if isinstance(value, Tensor)}
     given["out_dtype"] = _dtype(call.out_dtype) if call.out_dtype else None
-    return arguments.problem_of(**given)
+    weight_format, problem = given.pop("weight_format"), arguments.problem_of(**given)
+    return replace(problem, weight_format=weight_format, b_aligned=True) if weight_format else problem
 
 
 def _dtype(name: str) -> DType:

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tilewright.tuner.bench.models.cases import Case
 from tilewright.tuner.workloads.models.building import build
-from tilewright.tuner.workloads.models.worker import _COUNTS_LAYERS
+from tilewright.tuner.workloads.models.worker import COUNTS_LAYERS
 
 CONSTANTS_SPREAD = 0.1  # norms' weights of 1 and biases of 0 would hide a fusion that lost them
 
@@ -25,7 +25,7 @@ def build_model(case: Case, device: torch.device) -> PreTrainedModel:
 def _cut(config: PreTrainedConfig, layers: int) -> None:
     """Keeps each stack's first layers, and their entries in the lists that have one for each layer."""
     fields = dict(vars(config))
-    depths = {name: value for name, value in fields.items() if _COUNTS_LAYERS.fullmatch(name) and type(value) is int}
+    depths = {name: value for name, value in fields.items() if COUNTS_LAYERS.fullmatch(name) and type(value) is int}
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
             _cut(value, layers)

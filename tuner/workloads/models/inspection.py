@@ -13,9 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.operators.quantized.checkpoints.schemes import stated_in
 from tilewright.tuner.workloads.models.building import Note, build
 from tilewright.tuner.workloads.models.layer import ATTENTION_ROLES, MLP_ROLES, Layer
-from tilewright.tuner.workloads.models.quantization import read_scheme
+from tilewright.tuner.workloads.models.quantization import quantised
 from tilewright.tuner.workloads.models.roles import block_and_role, is_cross_attention, own_name
 
 _NOT_PRODUCTS = re.compile(r"embed|conv|norm|bias|parametrizations", re.IGNORECASE)
@@ -36,11 +37,9 @@ def inspect_config(document: dict[str, Any], quantized: bool, as_run: bool) -> t
         notes.append("Only the model's text_config was read.")
     if as_run:
         layers = {path: model.as_run(path, layer) for path, layer in layers.items()}
-    parts = (document, document["text_config"]) if isinstance(document.get("text_config"), dict) else (document,)
-    stated = next(filter(None, (part.get("quantization_config") for part in parts)), None)
-    if stated and quantized:
-        scheme = read_scheme(stated, document.get("expert_dtype"), notes.append)
-        layers = {path: replace(layer, quantization=scheme.of(path, layer)) for path, layer in layers.items()}
+    if (stated := stated_in(document)) and quantized:
+        found = quantised(layers, stated, document.get("expert_dtype"), as_run, notes.append)
+        layers = {path: replace(layer, quantization=found[path]) for path, layer in layers.items()}
     elif stated:
         notes.append("The model's quantization_config was not read, since --dtype was given.")
     return list(layers.values()), notes

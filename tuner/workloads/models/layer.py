@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.kernels.dtypes import DType
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads.calls import Call, Tensor, scales
 
 ATTENTION_ROLES = ("q", "q_a", "q_b", "kv_a", "kv_b", "k", "v", "qk", "kv", "qkv", "o")
@@ -35,7 +36,7 @@ class Layer:
     experts_per_token: int = 1
     batch: int = 1  # of weights that each multiply every token
     in_fp32: bool = False  # whatever the model's dtype
-    quantization: Quantization | None = None
+    quantization: Quantization | WeightFormat | None = None  # the second is of the weight alone
 
     @property
     def group(self) -> str:
@@ -62,9 +63,11 @@ class Layer:
         matrix, weight = partial(Tensor.matrix, batch=self.batch), partial(Tensor.matrix, batch=weights)
         call = partial(Call, offsets=Tensor.dense(DType.INT32, groups) if groups else None)
         bias = Tensor.dense(dtype.product, n) if self.bias else None
-        if self.quantization:  # 8-bit weights are stored K-major
+        if isinstance(self.quantization, Quantization):  # 8-bit weights are stored K-major
             low, scaling = self.quantization.dtype, scales(self.quantization.scales, m, n, k, groups)
             forward = call(matrix(low, m, k), weight(low, k, n, False), bias=bias, out_dtype=dtype, **scaling)
+        elif self.quantization and dtype.bits == 16:
+            forward = call(matrix(dtype, m, k), weight(dtype, k, n, False), bias=bias, weight_format=self.quantization)
         else:
             forward = call(matrix(dtype, m, k), weight(dtype, k, n, not self.k_major), bias=bias)
         return (

@@ -27,13 +27,13 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),  # each thread's buffers count as memory
 }
-_COUNTS_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
+COUNTS_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
 
 
 def layers_of(config: dict[str, Any], *, quantized: bool, as_run: bool) -> tuple[list[Layer], list[str]]:
     """The layers, and notes on what they leave out."""
     for name, value in _fields(config):
-        if _COUNTS_LAYERS.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
+        if COUNTS_LAYERS.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
             raise ArgumentError(f"Expected at most {MAX_LAYERS:,} layers, but {name[:40]} is {value:,}.")
     try:
         return _pool().submit(_work, config, quantized, as_run, MAX_CPU_SECONDS).result()

@@ -1,0 +1,1 @@
+"""Quantised weights: making them, multiplying by them, and loading them from checkpoints."""

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what their configs say, how their tensors lie, and loading them through transformers."""
