@@ -119,7 +119,7 @@ struct EpilogueInputs {
 template <class Read>
 DEVICE void epilogue(const EpilogueInputs& inputs, Read read, const Real (&acc)[PLANES], Real (&out)[OUTPUTS]) {
   const Real acc0 = acc[0];
-  out[0] = (acc0);
+  out[0] = acc0;
 }
 
 DEVICE void epilogue(const EpilogueInputs& inputs, int batch, int row, int col,
@@ -230,6 +230,8 @@ DEVICE void cp_async_16(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(target), "l"(source) : "memory");
 }
 
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int NEWEST> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(NEWEST) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
@@ -321,6 +323,8 @@ template <bool TRANSPOSED> DEVICE void ldmatrix(u32 row, u32& a, u32& b, u32& c,
 
 using Acc = fp32;
 using Out = bf16;
+static constexpr int STORED = 1;
+static constexpr int SIBLINGS = 1;
 static constexpr bool OUT_ALIGNED = true;
 static constexpr int TILE_M = 128;
 static constexpr int TILE_N = 256;
@@ -360,12 +364,32 @@ DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warpgroup_thread() { return threadIdx.x % 128; }
 
-struct WorkTile {
+// Whose columns a tile holds, and how many that sibling has.
+template <bool HAS_SIBLINGS> struct SiblingOfTile { int sibling, sibling_n; };
+template <> struct SiblingOfTile<false> { static constexpr int sibling = 0, sibling_n = 0; };
+
+struct WorkTile : SiblingOfTile<(SIBLINGS > 1)> {
   int batch, layer;              // the operands' matrix, and the output's
   int m, n;                      // the tile's first row and column
   int m_end;                     // rows from here on belong to another group, or to nobody
   int first_k_tile, end_k_tile;  // never an empty range
 };
+
+// An output that is a whole matrix: the `INDEX`th of the program's, and the `PLACE`th of those stored.
+template <int INDEX_, int PLACE_, class T> struct StoredOutput {
+  using Type = T;
+  static constexpr int INDEX = INDEX_, PLACE = PLACE_;
+
+  static DEVICE int slot(int sibling) { return sibling * STORED + PLACE; }
+
+  template <class Params> static DEVICE const Matrix<T>& of(const Params& params, int sibling) {
+    return reinterpret_cast<const Matrix<T>&>(params.out[slot(sibling)]);
+  }
+};
+
+template <class Visit> DEVICE void for_each_stored(Visit visit) {
+  visit(StoredOutput<0, 0, bf16>{});
+}
 
 static constexpr int PRODUCER_REGISTERS = 40;
 static constexpr int CONSUMER_REGISTERS = 232;
@@ -393,7 +417,7 @@ struct Params {
   TensorMap a_maps[1];
   TensorMap out_maps[1];
   Matrix<Out> out[1];
-  EpilogueInputs inputs;
+  EpilogueInputs inputs[1];
   int late_signal;
   int m;
   int n;
@@ -658,7 +682,7 @@ template <class Operand> struct TmaLoader : Loader {
   using Multicast = typename Operand::Multicast;
 
   static DEVICE void prefetch_tensor_maps(const Params& params) {
-    UNROLL for (int plane = 0; plane < Operand::MAPS; ++plane) prefetch_tensor_map(Operand::maps(params)[plane]);
+    UNROLL for (int map = 0; map < Operand::MAPS; ++map) prefetch_tensor_map(Operand::maps(params)[map]);
   }
 
   static DEVICE void issue(const Params& params, const WorkTile& work, u32 stage, int k_tile) {
@@ -688,10 +712,10 @@ template <class Operand> struct TmaLoader : Loader {
     const int first_row = Operand::ALONG_M ? work.m : work.n, batch = work.batch;
     UNROLL for (int box = 0; box < Operand::BOXES; ++box) {
       const int box_row = Operand::box_row(box), box_k = Operand::box_k(box);
-      const int plane = box_row / Operand::PLANE_ROWS;
+      const int map = box_row / Operand::PLANE_ROWS + (Operand::ALONG_M ? 0 : work.sibling);  // a gate has no siblings
       const int row = first_row + box_row % Operand::PLANE_ROWS, k = k_tile * TILE_K + box_k;
-      visit(box, Operand::offset(box_row, box_k), Operand::maps(params)[plane], Operand::K_MAJOR ? k : row,
-            Operand::K_MAJOR ? row : k, batch * Operand::batched(params)[plane]);
+      visit(box, Operand::offset(box_row, box_k), Operand::maps(params)[map], Operand::K_MAJOR ? k : row,
+            Operand::K_MAJOR ? row : k, batch * Operand::batched(params)[map]);
     }
   }
 };
@@ -801,32 +825,44 @@ static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover 
 
 using Results = Result[SUBTILE_VALUES];
 
+// The compiler cannot tell that two results are equal, so it keeps nothing that follows from one for use with the other.
+DEVICE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE float afresh(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 struct Subtile {
   int layer, m, n;         // where it starts in the output
   int m_end, n_end;        // where the output ends
   int rows, cols, values;  // an atom's last subtile may be short
   int first_value;         // among the thread's accumulators
+  int sibling;
 
   // Where this thread's value `v` lies. A value past the output's edge is never stored, and gets the last row or column.
   DEVICE int row(int v) const { return min(m + thread_m(warpgroup_thread()) + value_m(v), m_end - 1); }
   DEVICE int col(int v) const { return min(n + thread_n(warpgroup_thread()) + value_n(v), n_end - 1); }
 };
 
-// A thread's part of a subtile in the output's type. 16-bit elements lie two to a register.
-struct OutFragment {
-  static constexpr bool PAIRED = sizeof(Out) == 2;
+// A thread's part of a subtile in an output's type. 16-bit elements lie two to a register.
+template <class Element> struct OutFragment {
+  static constexpr bool PAIRED = sizeof(Element) == 2;
   u32 pairs[SUBTILE_VALUES / 2];
-  Out elements[SUBTILE_VALUES];
+  Element elements[SUBTILE_VALUES];
 
   DEVICE void convert(const Results& results, const Subtile& subtile) {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; v += PAIRED ? 2 : 1) {
       if (v >= subtile.values) continue;
-      if constexpr (PAIRED) pairs[v / 2] = pack<Out>(results[v], results[v + 1]);
-      else elements[v] = narrow<Out>(results[v]);
+      if constexpr (PAIRED) pairs[v / 2] = pack<Element>(results[v], results[v + 1]);
+      else elements[v] = narrow<Element>(results[v]);
     }
   }
 
-  template <class T = Out> DEVICE T element(int v) const {
+  template <class T = Element> DEVICE T element(int v) const {
     if constexpr (sizeof(T) == 2) return T{u16(pairs[v / 2] >> v % 2 * 16)};
     else return elements[v];
   }
@@ -853,15 +889,17 @@ class EpilogueOp {
   DEVICE Subtile subtile_of(const WorkTile& tile, int index) const {
     const int atom = index / ATOM_SUBTILES, v = index % ATOM_SUBTILES * SUBTILE_VALUES;
     return {tile.layer, tile.m + atom_m(warpgroup, atom) + value_m(v), tile.n + atom_n(warpgroup, atom) + value_n(v),
-            tile.m_end, params.n,
+            tile.m_end, SIBLINGS > 1 ? tile.sibling_n : params.n,
             min(SUBTILE_M, ATOM_M - value_m(v)), min(SUBTILE_N, ATOM_N - value_n(v)), min(SUBTILE_VALUES, ATOM_VALUES - v),
-            atom * ATOM_VALUES + v};
+            atom * ATOM_VALUES + v, tile.sibling};
   }
 
   const Params& params;
   const WorkTile& work;  // the scheduler's current one
   const int warpgroup;   // its place among the warpgroups that share the tile
 };
+
+template <class Step> struct Partner;
 
 template <class... Ops> struct EpilogueOps : Ops... {
   using Ops::read...;
@@ -891,6 +929,14 @@ template <class... Ops> struct EpilogueOps : Ops... {
 
   template <class Op> DEVICE Op& op() { return *this; }
 
+  template <class Input> DEVICE auto fetch(const Input& input, const Accumulators&, const Subtile& subtile, int v) const {
+    return this->read(input, subtile, v);
+  }
+
+  template <class Step> DEVICE Real fetch(const Partner<Step>& step, const Accumulators& acc, const Subtile& subtile, int v) const {
+    return this->read_partner(step, *this, acc, subtile.first_value + v);
+  }
+
   // A gated tile's second plane is the second half of the accumulators.
   DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
@@ -901,7 +947,8 @@ template <class... Ops> struct EpilogueOps : Ops... {
       } else {
         Real planes[PLANES], outputs[OUTPUTS];
         UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + value];
-        epilogue(own.params.inputs, [&](const auto& input) { return this->read(input, subtile, v); }, planes, outputs);
+        const auto read = [&](const auto& input) { return fetch(input, acc, subtile, v); };
+        epilogue(own.params.inputs[subtile.sibling], read, planes, outputs);
         UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
       }
     }
@@ -912,15 +959,20 @@ static constexpr int BUFFERS = 2;
 static constexpr int BUFFER_BYTES = 8192;
 static constexpr bool BUFFERS_HOLD_INPUT = false;
 static constexpr int HELD_SUBTILES = 2;
-static constexpr int BOX_M = 64;
-static constexpr int BOX_N = 64;
-static constexpr DEVICE int buffer_offset(u32 m, u32 n) { return m * 128 + n * 2; }
-static constexpr DEVICE int buffer_swizzle(int x) { return x ^ (x >> 3 & 112); }
+template <int ELEMENT_BYTES> struct BufferLayout;
+template <> struct BufferLayout<2> {
+  static constexpr int BOX_M = 64;
+  static constexpr int BOX_N = 64;
+  static constexpr DEVICE int offset(u32 m, u32 n) { return m * 128 + n * 2; }
+  static constexpr DEVICE int swizzle(int x) { return x ^ (x >> 3 & 112); }
+};
 static constexpr DEVICE int copy_m(u32 thread) { return thread % 16 + thread / 32 * 16; }
 static constexpr DEVICE int copy_n(u32 thread) { return thread / 16 % 2 * 8; }
 
 // Results leave through a warpgroup's output buffers in shared memory, from which TMA or coalesced stores take whole rows.
-static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * SUBTILE_M * SUBTILE_N * sizeof(Out));
+static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * BUFFER_BYTES && BUFFER_BYTES >= SUBTILE_M * SUBTILE_N * sizeof(Out));
+
+constexpr int FIRST_INPUT_BUFFER = STORED - 1;
 
 struct OutBuffers {
   const int owner;   // among the consumer warpgroups
@@ -929,12 +981,18 @@ struct OutBuffers {
   DEVICE explicit OutBuffers(int warp) : owner(warp / 4), leads(OUT_ALIGNED && warp % 4 == 0) {}
 
   DEVICE int at(int index) const { return OUT_BUFFERS_AT + (owner * BUFFERS + index) * BUFFER_BYTES; }
-  static DEVICE int place(int buffer, int m, int n) { return buffer + buffer_swizzle(buffer_offset(m, n)); }
-  static DEVICE Out& element(int buffer, int m, int n) { return *reinterpret_cast<Out*>(shared_memory + place(buffer, m, n)); }
+
+  template <class T> static DEVICE int place(int buffer, int m, int n) {
+    return buffer + BufferLayout<sizeof(T)>::swizzle(BufferLayout<sizeof(T)>::offset(m, n));
+  }
+
+  template <class T> static DEVICE T& element(int buffer, int m, int n) {
+    return *reinterpret_cast<T*>(shared_memory + place<T>(buffer, m, n));
+  }
 
   // The row that this thread names to stmatrix and ldmatrix, for the values from `v` on.
-  static DEVICE u32 matrix_row(int buffer, int v) {
-    return shared_address(place(buffer, copy_m(warpgroup_thread()) + value_m(v), copy_n(warpgroup_thread()) + value_n(v)));
+  template <class T> static DEVICE u32 matrix_row(int buffer, int v) {
+    return shared_address(place<T>(buffer, copy_m(warpgroup_thread()) + value_m(v), copy_n(warpgroup_thread()) + value_n(v)));
   }
 
   // Returns once the stores have read all buffers but the newest.
@@ -952,7 +1010,8 @@ class SmemStore : public EpilogueOp {
       : EpilogueOp(params, work, warp, warpgroup), buffers(warp) {}
 
   static DEVICE void prefetch_tensor_maps(const Params& params) {
-    if constexpr (OUT_ALIGNED) prefetch_tensor_map(params.out_maps[0]);
+    if constexpr (OUT_ALIGNED)
+      UNROLL for (int sibling = 0; sibling < SIBLINGS; ++sibling) prefetch_tensor_map(params.out_maps[sibling * STORED]);
   }
 
   DEVICE void after_k_tile(int k_tile, bool owns_result) {
@@ -960,12 +1019,12 @@ class SmemStore : public EpilogueOp {
   }
 
   DEVICE void store(int index, const Subtile& subtile, const Results (&results)[OUTPUTS]) {
-    UNROLL for (int output = 0; output < OUTPUTS; ++output) {
-      OutFragment fragment;
-      fragment.convert(results[output], subtile);
-      if (index >= FIRST_HELD) held[index - FIRST_HELD] = fragment;
-      else store_fragment(fragment, subtile, output);
-    }
+    for_each_stored([&](auto output) {
+      OutFragment<typename decltype(output)::Type> fragment;
+      fragment.convert(results[output.INDEX], subtile);
+      if (index < FIRST_HELD) store_fragment(fragment, index, subtile, output);
+      else if constexpr (decltype(output)::PLACE == 0) held[index - FIRST_HELD] = fragment;
+    });
   }
 
   DEVICE void end_tile() { held_work = work, stored = 0; }
@@ -982,7 +1041,7 @@ class SmemStore : public EpilogueOp {
 
   const OutBuffers buffers;
   int next_buffer = 0;
-  OutFragment held[HELD_SUBTILES + 1];
+  OutFragment<Out> held[HELD_SUBTILES + 1];
   WorkTile held_work;
   int stored = HELD_SUBTILES;
 
@@ -990,28 +1049,41 @@ class SmemStore : public EpilogueOp {
   DEVICE void store_held(int count) {
     if (stored >= min(count, HELD_SUBTILES)) return;
     UNROLL for (int i = 0; i < HELD_SUBTILES; ++i)
-      if (stored <= i && i < count) store_fragment(held[i], subtile_of(held_work, FIRST_HELD + i), 0);
+      if (stored <= i && i < count)
+        store_fragment(held[i], FIRST_HELD + i, subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
     stored = count;
   }
 
-  DEVICE void store_fragment(const OutFragment& fragment, const Subtile& subtile, int output) {
+  // Where the buffers hold an input, the first output replaces it, and a warp overwrites only what it has read.
+  // Each further output takes the buffer through which the output before it left for the subtile before.
+  template <int PLACE> DEVICE int free_buffer(int index) {
+    if constexpr (BUFFERS_HOLD_INPUT && STORED > 1) {
+      if constexpr (PLACE > 0) buffers.wait_until_free<STORED>();
+      return buffers.at(FIRST_INPUT_BUFFER + index - PLACE);
+    }
     const int buffer = buffers.at(next_buffer);
     next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
-    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();  // else a warp overwrites only what it has read
+    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();
+    return buffer;
+  }
+
+  template <class T, class Output>
+  DEVICE void store_fragment(const OutFragment<T>& fragment, int index, const Subtile& subtile, Output output) {
+    const int buffer = free_buffer<Output::PLACE>(index);
     fill(buffer, fragment, subtile);
     if constexpr (OUT_ALIGNED) fence_proxy_async();
     warpgroup_sync(buffers.owner);
     const bool crosses_group_end = Scheduler::RAGGED_M && subtile.m + subtile.rows > subtile.m_end;
-    if (!OUT_ALIGNED || crosses_group_end) copy_out(buffer, subtile, params.out[output]);
-    else if (buffers.leads && elect_one_lane()) store_boxes(buffer, subtile, params.out_maps[output]);
+    if (!OUT_ALIGNED || crosses_group_end) copy_out(buffer, subtile, output.of(params, subtile.sibling));
+    else if (buffers.leads && elect_one_lane()) store_boxes<T>(buffer, subtile, params.out_maps[output.slot(subtile.sibling)]);
     if (buffers.leads) tma_store_commit();
   }
 
-  static DEVICE void fill(int buffer, const OutFragment& fragment, const Subtile& subtile) {
+  template <class T> static DEVICE void fill(int buffer, const OutFragment<T>& fragment, const Subtile& subtile) {
     const int thread = warpgroup_thread();
-    if constexpr (OutFragment::PAIRED) {
+    if constexpr (OutFragment<T>::PAIRED) {
       UNROLL for (int v = 0; v < SUBTILE_VALUES; v += 8) {
-        const u32 row = OutBuffers::matrix_row(buffer, v);
+        const u32 row = OutBuffers::matrix_row<T>(buffer, v);
         const u32* pairs = fragment.pairs + v / 2;
         if (v + 8 <= subtile.values) stmatrix<SWAP_AB>(row, pairs[0], pairs[1], pairs[2], pairs[3]);
         else if (v < subtile.values) stmatrix<SWAP_AB>(row, pairs[0], pairs[1]);
@@ -1019,25 +1091,26 @@ class SmemStore : public EpilogueOp {
     } else {
       UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v)
         if (v < subtile.values)
-          OutBuffers::element(buffer, thread_m(thread) + value_m(v), thread_n(thread) + value_n(v)) = fragment.element(v);
+          OutBuffers::element<T>(buffer, thread_m(thread) + value_m(v), thread_n(thread) + value_n(v)) = fragment.element(v);
     }
   }
 
-  static DEVICE void store_boxes(int buffer, const Subtile& subtile, const TensorMap& map) {
-    UNROLL for (int m = 0; m < SUBTILE_M; m += BOX_M)
-      UNROLL for (int n = 0; n < SUBTILE_N; n += BOX_N)
+  template <class T> static DEVICE void store_boxes(int buffer, const Subtile& subtile, const TensorMap& map) {
+    using Layout = BufferLayout<sizeof(T)>;
+    UNROLL for (int m = 0; m < SUBTILE_M; m += Layout::BOX_M)
+      UNROLL for (int n = 0; n < SUBTILE_N; n += Layout::BOX_N)
         if (m < subtile.rows && n < subtile.cols)
-          tma_store(shared_address(buffer + buffer_offset(m, n)), map, subtile.n + n, subtile.m + m, subtile.layer);
+          tma_store(shared_address(buffer + Layout::offset(m, n)), map, subtile.n + n, subtile.m + m, subtile.layer);
   }
 
   // For what TMA cannot write: unaligned rows, and a subtile that crosses the end of its group.
-  static DEVICE void copy_out(int buffer, const Subtile& subtile, const Matrix<Out>& out) {
+  template <class T> static DEVICE void copy_out(int buffer, const Subtile& subtile, const Matrix<T>& out) {
     constexpr int LANES = SUBTILE_N > 32 ? 64 : 32, ROWS_AT_ONCE = 128 / LANES;
     const int n = warpgroup_thread() % LANES, first = warpgroup_thread() / LANES;
     const int rows = n < min(subtile.cols, subtile.n_end - subtile.n) ? min(subtile.rows, subtile.m_end - subtile.m) : 0;
-    Out* target = &out.at(subtile.layer, subtile.m + first, subtile.n + n);
+    T* target = &out.at(subtile.layer, subtile.m + first, subtile.n + n);
     _Pragma("unroll 8") for (int m = 0; m < SUBTILE_M; m += ROWS_AT_ONCE, target += ROWS_AT_ONCE * out.row_stride)
-      store_if(first + m < rows, target, OutBuffers::element(buffer, first + m, n % SUBTILE_N));
+      store_if(first + m < rows, target, OutBuffers::element<T>(buffer, first + m, n % SUBTILE_N));
   }
 };
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, ClassVar
 
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.errors import ConfigError
 
 
@@ -38,6 +39,10 @@ class Config(ABC):
     @abstractmethod
     def splits_k(self) -> bool:
         """Whether partial sums are added, which makes a row's bits depend on the config."""
+
+    def why_batch_variant(self, program: Program) -> str | None:
+        """What it does that gives a row other bits than the family's other configs do."""
+        return "splits K" if self.splits_k else None
 
     @property
     def least_ctas(self) -> int:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
+from math import ceil
 from operator import index
 from typing import Any, Self
 
 from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.operations import MAX_INDEX
 from tilewright.kernels.epilogue.program import IDENTITY, Program
 from tilewright.kernels.errors import ArgumentError, ShapeError
 from tilewright.kernels.weight_format import WeightFormat
@@ -114,6 +116,12 @@ class Problem:
 
     def with_m(self, m: int) -> Self:
         return replace(self, m=m)
+
+    def widened(self, factor: float) -> Self:
+        """With about this many times the columns, in whole runs of any pairs."""
+        run, most = 2 * self.epilogue.pair_distance or 1, MAX_EXTENT if self.epilogue.is_basic else MAX_INDEX
+        widths = [min(ceil(n * factor / run), most // self.sibling_count // run) * run for n in self.widths]
+        return replace(self, n=sum(widths), siblings=tuple(widths) if self.siblings else ())
 
     @property
     def planes(self) -> int:

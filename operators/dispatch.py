@@ -73,7 +73,9 @@ def choices(
     if config is not None:
         yield _pinned(config, problem, gpu, options)
     elif preferred := best_family(problem, gpu):
-        yield from _Search(problem, gpu, options, preferred, native).choices()
+        found = _Search(problem, gpu, options, preferred, native).choices()
+        yield next(found, None) or fallback(f"The options leave no config for {problem}.", options, problem)
+        yield from found
     else:
         yield fallback(f"No family takes {problem} ({why_no_family(problem, gpu)}).", options, problem)
 
@@ -94,8 +96,8 @@ def fallback(reason: str, options: Options, problem: Problem | None = None) -> C
 def _pinned(config: Config, problem: Problem, gpu: Gpu, options: Options) -> Choice:
     if reason := why_illegal(config, problem, gpu):
         raise ConfigError(f"The config `{config}` cannot run {problem}: {reason}.")
-    if options.batch_invariant and config.splits_k:
-        raise ConfigError(f"The config `{config}` splits K, which the option batch_invariant forbids.")
+    if options.batch_invariant and (flaw := config.why_batch_variant(problem.epilogue)):
+        raise ConfigError(f"The config `{config}` {flaw}, which the option batch_invariant forbids.")
     return Choice(config, Origin.PINNED, "The call names this config.", problem)
 
 

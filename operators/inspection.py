@@ -82,7 +82,7 @@ def get_operators(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) 
     if reason := call.why_not_ours(args):
         raise UnsupportedError(reason)
     problem, index = problem_of(args, check(args)).problem, devices.gpu_index(args.a.device)
-    gpu, keeps_k_whole = H100 if index is None else devices.describe(index), settings.current().batch_invariant
+    gpu, is_invariant = H100 if index is None else devices.describe(index), settings.current().batch_invariant
     families = [family(name) for name in GENERATED if not family(name).why_unsupported(problem, gpu)]
     if not families:
         raise UnsupportedError(f"No family takes {problem} ({why_no_family(problem, gpu)}).")
@@ -90,7 +90,7 @@ def get_operators(a: Array, b: Array, c: Array | None = None, **like_gemm: Any) 
         Candidate(config, predicted_us, problem, gpu)
         for each in families
         for config, predicted_us in each.ranked(problem, gpu)
-        if not (keeps_k_whole and config.splits_k)
+        if not (is_invariant and config.why_batch_variant(problem.epilogue))
     ]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
-from tilewright.kernels.epilogue.operations import PAIRINGS, VIEWS
 from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.errors import ArgumentError
 from tilewright.kernels.operands import Role
@@ -56,7 +55,7 @@ def _may_be_in_place(args: GemmArgs, out: int, other: int) -> bool:
         axes = enumerate(zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True))
         return [(tensor.element_size(),), *((axis, extent, stride) for axis, (extent, stride) in axes if extent > 1)]
 
-    if Program.parse(args.program).ops.intersection((*PAIRINGS, *VIEWS)):  # other threads read those elements too
+    if not Program.parse(args.program).allows_in_place:
         return False
     is_stored = args.siblings == 1 and args.roles[:out].count(Role.OUT) in Program.parse(args.program).stored
     return is_stored and args.roles[other] is Role.INPUT and layout(args.values[out]) == layout(args.values[other])

@@ -9,14 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
-from math import ceil
 
 from tilewright.kernels.config import Config
+from tilewright.kernels.epilogue.operations import MAX_INDEX
 from tilewright.kernels.errors import TilewrightError
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import MAX_EXTENT, Problem
 from tilewright.kernels.runtime.pool import Priority
+from tilewright.kernels.signature import Signature
 from tilewright.operators import dispatch, settings
 from tilewright.operators.settings import Options
 
@@ -27,7 +28,7 @@ _LIKELY_FACTORS = ((1 / 4, 1), (3, 1), (3.5, 1), (4, 1), (1, 3.5), (32, 1))
 _Weight = tuple[Problem, Gpu, Options, bool]
 
 _waiting: deque[_Weight] = deque()
-_started: set[tuple[Config, Problem, Gpu, Options]] = set()  # the problems here have no sizes
+_started: set[tuple[Config, Signature, Gpu, Options]] = set()
 _listing = threading.Lock()  # a fork waits for it, so that a child inherits no half-finished import or cache
 os.register_at_fork(before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_listing.release)
 os.register_at_fork(after_in_child=_waiting.clear)
@@ -52,7 +53,7 @@ def _start_next() -> None:
 
 def _start(problem: Problem, gpu: Gpu, options: Options, native: bool) -> None:
     decode, cubins = problem.with_m(1), settings.cubins(options)
-    unsized = replace(decode, n=1, k=1, batch=1)
+    unsized = Signature.of(problem)
     is_first = not any(started[1:] == (unsized, gpu, options) for started in _started)
     others = [_scaled(problem, *factors) for factors in _LIKELY_FACTORS if is_first]
     for likely in [*others, decode, *(other.with_m(1) for other in others)]:  # a prompt is followed by M = 1
@@ -66,10 +67,10 @@ def _start(problem: Problem, gpu: Gpu, options: Options, native: bool) -> None:
     for config in configs:
         if (config, unsized, gpu, options) not in _started:
             _started.add((config, unsized, gpu, options))
-            for sized in (decode, decode.with_m(MAX_EXTENT)):  # a small M may take a second kernel that adds slices
+            for sized in (decode, decode.with_m(MAX_INDEX)):  # a small M may take a second kernel that adds slices
                 for kernel in family(config.family).kernels(config, sized, gpu):
                     cubins.prefetch(kernel, Priority.IDLE)
 
 
 def _scaled(problem: Problem, wider: float, deeper: float) -> Problem:
-    return replace(problem, n=min(ceil(problem.n * wider), MAX_EXTENT), k=min(int(problem.k * deeper), MAX_EXTENT))
+    return replace(problem.widened(wider), k=min(int(problem.k * deeper), MAX_EXTENT))

@@ -47,7 +47,7 @@ class Key:
     def allows(self, config: Config) -> bool:
         """Whether its options leave this config open."""
         fits = self.sm_limit is None or config.least_ctas <= self.sm_limit
-        return fits and not (self.batch_invariant and config.splits_k)
+        return fits and not (self.batch_invariant and config.why_batch_variant(self.problem.epilogue))
 
     @property
     def options(self) -> list[str]:

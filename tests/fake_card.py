@@ -16,7 +16,7 @@ from tilewright.kernels.config import FamilyName
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
-from tilewright.kernels.operands import OUT_SLOTS, operands
+from tilewright.kernels.operands import operands, out_slots
 from tilewright.kernels.problem import Problem
 from tilewright.operators import fallback
 from tilewright.operators.tensors import torch_dtype
@@ -177,7 +177,7 @@ def multiply(problem, values, rows=slice(None), factor=1):
     slots = {
         slot: _at(value, operand) for (slot, operand), value in zip(operands(problem).items(), values, strict=True)
     }
-    outputs = [slots[slot] for slot in OUT_SLOTS if slot in slots]
+    outputs = [slots[slot] for slot in out_slots(problem)]
     for output, result in zip(outputs, _torchs_way(_widened(problem), slots)(), strict=True):
         output[:, rows] = (result * factor).reshape(output.shape)[:, rows].to(output.dtype)
 

@@ -19,7 +19,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.errors import CompileError, UnsupportedError
 from tilewright.kernels.hopper.parts import select
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, operands, typical_placement
+from tilewright.kernels.operands import b_slots, operands, out_slots, stored_slots, typical_placement
 from tilewright.kernels.plan import Address, Launch, Plan
 from tilewright.kernels.problem import Grouping, Precision
 from tilewright.kernels.runtime.cache import CubinCache
@@ -150,7 +150,7 @@ class Case:
         self._device = "cpu" if isinstance(card, EmulatedDevice) else "cuda"
         self._generator = torch.Generator().manual_seed(seed)
         self._ends = ends or self._draw_ends(random.Random(seed))
-        self._out_slots = OUT_SLOTS[: problem.epilogue.outputs]
+        self._out_slots = out_slots(problem)
         self._guarded = {}
         self.values = {}  # by slot: a number, or an fp64 tensor on the CPU
         for slot, operand in operands(problem).items():
@@ -163,7 +163,7 @@ class Case:
     def check(self, config, **options):
         outputs = self.run(config, **options)
         for slot, found, expected in zip(self._out_slots, outputs, self.expected, strict=True):
-            wrong = ~self._matches(found.double(), expected)
+            wrong = ~self._matches(found, expected)
             assert not wrong.any(), f"`{config}` on {self.problem}: {slot} {self._describe(wrong, found, expected)}"
         return outputs
 
@@ -196,7 +196,9 @@ class Case:
 
     def _allocate(self, slot, operand):
         p = self.problem
-        aligned = {"a": p.a_aligned, **dict.fromkeys(B_SLOTS, p.b_aligned), **dict.fromkeys(OUT_SLOTS, p.out_aligned)}
+        aligned = (
+            {"a": p.a_aligned} | dict.fromkeys(b_slots(p), p.b_aligned) | dict.fromkeys(stored_slots(p), p.out_aligned)
+        )
         dtype, strides = getattr(torch, operand.dtype.torch_name), self.placement[slot]
         held = self._guarded[slot] = Guarded(dtype, operand.shape, strides, not aligned.get(slot, True), self._device)
         if slot not in self._out_slots:
@@ -210,9 +212,9 @@ class Case:
         p = self.problem
         if slot == "offsets":
             return torch.tensor(self._ends)
-        if slot in B_SLOTS and p.weight_format:
+        if slot in b_slots(p) and p.weight_format:
             return draw_packed(p, shape[0], self._generator)
-        if slot != "a" and slot not in B_SLOTS:  # scales and an epilogue's inputs: safe to divide by
+        if slot != "a" and slot not in b_slots(p):  # scales and an epilogue's inputs: safe to divide by
             return torch.randint(4, 21, shape, generator=self._generator) / 8
         a_range, b_range = _FP8_RANGES if p.dtype.is_fp8 else _RANGES.get(p.dtype, _HALF_RANGES)
         if p.precision is Precision.TF32:
@@ -242,12 +244,12 @@ class Case:
         p, size = self.problem, expected.abs().nan_to_num(0, 0, 0)
         share = 0 if p.epilogue == IDENTITY else 2**-44 if p.dtype is DType.FP64 else 2**-18
         slack = share * (size + size.mean())
-        within = (self._rounded(expected - slack) <= found) & (found <= self._rounded(expected + slack))
+        low, high = (self._rounded(end, found.dtype) for end in (expected - slack, expected + slack))
+        within = (low <= found.double()) & (found.double() <= high)
         return within | expected.isnan()  # the epilogue has no value there, or the row is in no group
 
-    def _rounded(self, values):
-        dtype = getattr(torch, self.problem.out_dtype.torch_name)
-        if self.problem.out_dtype.is_fp8:
+    def _rounded(self, values, dtype):
+        if dtype.is_floating_point and dtype.itemsize == 1:
             values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
         return values.to(dtype).double()
 

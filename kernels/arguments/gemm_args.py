@@ -82,7 +82,7 @@ class GemmArgs:
         """Each sibling as a call of its own, made with the kernel's operands."""
         if self.siblings == 1:
             return [self]
-        columns = self.roles, self.names, self.values
+        columns: Any = self.roles, self.names, self.values
         parts = [[tuple([column[place] for place in places]) for column in columns] for places in self.sibling_places()]
         return [GemmArgs(roles, names, values, *self.options) for roles, names, values in parts]
 

@@ -189,7 +189,7 @@ def _bind_siblings(call_key: CallKey, values: tuple[Any, ...]) -> GemmArgs:
         )
     if any(each.squeezed != calls[0].squeezed for each in calls):
         raise ShapeError("Expected the siblings' weights to be all matrices or all vectors, but got both.")
-    ordered = [each for role in (Role.A, Role.B, Role.INPUT) for each in operands if each[0] is role]
+    ordered: Any = [each for role in (Role.A, Role.B, Role.INPUT) for each in operands if each[0] is role]
     roles, labels, bound, sources = [tuple([each[field] for each in ordered]) for field in range(4)]
     return GemmArgs(roles, labels, bound, *calls[0].options, sources, calls[0].squeezed, False, True)
 

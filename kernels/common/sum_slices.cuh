@@ -15,7 +15,7 @@ DEVICE void finish_element(const Params& params, int index) {
     params.out[0].at(batch, row, col) = narrow<Out>(sum);
   } else {
     Real outputs[OUTPUTS];
-    epilogue(params.inputs, batch, row, col, {Real(sum)}, outputs);
+    epilogue(params.inputs[0], batch, row, col, {Real(sum)}, outputs);
     UNROLL for (int output = 0; output < OUTPUTS; ++output) params.out[output].at(batch, row, col) = narrow<Out>(outputs[output]);
   }
 }

@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from textwrap import indent
 
-from tilewright.layouts import Layout, coalesce
+from tilewright.layouts import Layout, Swizzle, coalesce
 
 
 @cache
@@ -50,3 +50,8 @@ def index_function(name: str, **arguments: Layout) -> str:
             weight *= extent
     parameters = ", ".join(f"u32 {argument}" for argument in arguments)
     return f"static constexpr DEVICE int {name}({parameters}) {{ return {' + '.join(terms) or 0}; }}\n"
+
+
+def swizzle_function(swizzle: Swizzle) -> str:
+    swizzled = f"x ^ (x >> {swizzle.shift} & {2**swizzle.bits - 1 << swizzle.base})"
+    return f"static constexpr DEVICE int swizzle(int x) {{ return {swizzled}; }}\n"

@@ -23,12 +23,17 @@ _TAKE_A_NUMBER_LAST = frozenset({"add", "sub", "mul", "div", "pow", "lt", "le", 
 
 
 def evaluate(
-    program: Program, accumulators: Sequence[torch.Tensor], inputs: Sequence[Any], out_dtype: torch.dtype | None = None
+    program: Program,
+    accumulators: Sequence[torch.Tensor],
+    inputs: Sequence[Any],
+    out_dtype: torch.dtype | None = None,
+    first_row: int = 0,
 ) -> tuple[torch.Tensor, ...]:
     """The program's outputs, differentiable, in the accumulators' shape unless reduced, and not yet in their dtypes.
 
     Each input is a number, or a tensor of any dtype that broadcasts against the accumulators. The outputs keep the
     accumulators' dtype, but integer sums and integer results need fp64, unless `out_dtype` has too few digits to tell.
+    Accumulators that are only a part of their matrices begin at `first_row`.
     """
     if program == IDENTITY:
         return (accumulators[0],)
@@ -57,6 +62,8 @@ def evaluate(
         elif op in REDUCTIONS or op in PAIRINGS:
             operands[0] = whole(operands[0])
         values[name] = _call(op, operands, dtype, like.device).to(dtype)
+        if op == "row_index":
+            values[name] = values[name] + first_row
     outputs = []
     for result, write in zip(program.results, program.writes, strict=True):
         output = _as_tensor(read(result), dtype, like.device)
@@ -104,7 +111,7 @@ def _beyond_arithmetic(op: str, x: torch.Tensor, columns: float = 0, like: Any =
         dtype = getattr(torch, CASTS[op].torch_name)
         return _saturated(x, dtype).to(dtype)
     if op in REDUCTIONS:
-        return _reduced(x, REDUCTIONS[op])
+        return reduced(x, REDUCTIONS[op])
     if op == "total":
         return x.sum(-1, keepdim=True)
     if op == "repeat":
@@ -117,7 +124,7 @@ def _beyond_arithmetic(op: str, x: torch.Tensor, columns: float = 0, like: Any =
     return indices[:, None] if by_row else indices
 
 
-def _reduced(x: torch.Tensor, reduction: Reduction) -> torch.Tensor:
+def reduced(x: torch.Tensor, reduction: Reduction) -> torch.Tensor:
     combine, of_rows, block = reduction
     x, dim = x.to(torch.promote_types(x.dtype, torch.float32)), -1 if of_rows else -2
     if block:

@@ -8,12 +8,16 @@ PARTIAL_SUM_COLS = 16  # what one warp holds of a row when N lies along wgmma's 
 MAX_INDEX = 2**24  # fp32 counts exactly up to here
 
 # Each is a function of the same name in `common/epilogue/math*.cuh` and `on_torch.py`. A comparison gives 1 or 0.
+FUNCTIONS = {  # these take several instructions
+    **dict.fromkeys(("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "ndtr"), 1),
+    **dict.fromkeys(("sigmoid", "softplus", "gelu", "gelu_tanh", "silu"), 1),
+    **dict.fromkeys(("div", "pow"), 2),
+}
 ARITY = {
-    **dict.fromkeys(("neg", "abs", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"), 1),
-    **dict.fromkeys(("sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu", "gelu", "gelu_tanh", "silu"), 1),
-    **dict.fromkeys(("exp2", "ndtr"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "minimum", "maximum", "lt", "le", "eq", "ne"), 2),
+    **dict.fromkeys(("neg", "abs", "floor", "ceil", "round", "relu"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "minimum", "maximum", "lt", "le", "eq", "ne"), 2),
     "where": 3,
+    **FUNCTIONS,
 }
 
 

@@ -158,6 +158,21 @@ class Program:
         return self.ops.issubset(ARITY)
 
     @property
+    def is_heavy(self) -> bool:
+        """Whether a kernel must set registers and time aside for more than arithmetic and a second output."""
+        return not self.is_basic or self.outputs > 2
+
+    @property
+    def allows_in_place(self) -> bool:
+        """Whether an input may be an output: no element reads what belongs to another."""
+        return self.ops.isdisjoint((*PAIRINGS, *VIEWS))
+
+    @property
+    def needed_by_partners(self) -> set[Term]:
+        """The values that an element computes for its partner's place too."""
+        return self.needed_for(*(terms[0] for op, terms in self.steps if op in PAIRINGS))
+
+    @property
     def pair_distance(self) -> int:
         """From a column to its partner, or 0."""
         return next((int(terms[1]) for op, terms in self.steps if op in PAIRINGS), 0)
@@ -173,6 +188,12 @@ class Program:
         return [terms[0] for op, terms in self.steps if op == "total"]
 
     @property
+    def whole_inputs(self) -> list[Input]:
+        """Those as large as the product."""
+        viewed = [terms[0] for op, terms in self.steps if op in VIEWS]
+        return [it for name, it in self.tensors.items() if it.kind is InputKind.MATRIX and name not in viewed]
+
+    @property
     def stored(self) -> list[int]:
         """The places of the outputs that are whole matrices."""
         return [index for index, write in enumerate(self.writes) if not write.reduction]
@@ -185,6 +206,11 @@ class Program:
     @property
     def reduces_columns(self) -> bool:
         return not all(reduction.of_rows for reduction in self.reductions.values())
+
+    def unreduced(self) -> "Program":
+        """With each reduction's terms as an output in its place."""
+        results = [write.term if write.reduction else it for it, write in zip(self.results, self.writes, strict=True)]
+        return Program(self.inputs, self.accumulators, self.steps, tuple(results))
 
     def check_extents(self, m: int, n: int, has_groups_of_rows: bool) -> None:
         if (run := 2 * self.pair_distance) and n % run:

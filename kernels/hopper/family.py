@@ -23,7 +23,10 @@ class Hopper(Family[HopperConfig]):
     name = FamilyName.HOPPER
 
     def why_unsupported(self, problem: Problem, gpu: Gpu) -> str | None:
-        return rules.why_unsupported(problem, gpu)
+        reason = rules.why_unsupported(problem, gpu)
+        if not reason and problem.epilogue.is_heavy and not shortlist.shortlist(problem, gpu):
+            return "no tile has the registers for this epilogue, or holds its pairs within a warp"
+        return reason
 
     def why_illegal(self, config: HopperConfig, problem: Problem, gpu: Gpu) -> str | None:
         return rules.why_illegal(config, select(problem), problem.n, problem.k, gpu)

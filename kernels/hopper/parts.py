@@ -20,6 +20,7 @@ from tilewright.kernels.tma.schedulers.base import Scheduler
 from tilewright.kernels.tma.schedulers.cluster_split_k import ClusterSplitK
 from tilewright.kernels.tma.schedulers.grouped_m import GroupedMScheduler
 from tilewright.kernels.tma.schedulers.persistent import PersistentScheduler
+from tilewright.kernels.tma.schedulers.siblings import Siblings
 from tilewright.kernels.tma.schedulers.stream_k import StreamK
 from tilewright.kernels.tma.selection import Selection
 
@@ -35,6 +36,8 @@ def parts_for(signature: Signature) -> Selection:
     # In the order of their loads: a weight is the likelier to come from DRAM.
     loaders = [PackedLoader if signature.weight_format else TmaLoaderB, TmaLoaderA]
     parts: list[type[Part]] = [Pipeline, SCHEDULERS[signature.grouping], ClusterSplitK, StreamK, *loaders, Gemm]
+    if signature.sibling_count > 1:
+        parts.append(Siblings)
     if signature.weight_format:
         parts += IntegerDecoder if signature.weight_format.is_integer else FloatDecoder, DecodingMainLoop
     elif signature.block_scaled:

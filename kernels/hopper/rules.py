@@ -18,8 +18,6 @@ from tilewright.layouts.atoms import WGMMA_ROWS
 def why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
     if gpu.capability != 90:
         return f"wgmma needs sm_90, not sm_{gpu.capability}"
-    if problem.siblings or not problem.epilogue.is_basic:
-        return "it lacks siblings, casts, reductions and pairs"
     return why_no_parts(problem) or first_broken(select(problem).problem_rules(problem))
 
 
@@ -42,6 +40,8 @@ def _launch_rules(c: TmaConfig, selection: Selection, k: int) -> Rules:
     yield c.slices == 1 or not c.stream_k, "K is either streamed or sliced"
     can_slice = selection.signature.planes == 1 and selection.scheduler.counts_tiles
     yield c.slices == 1 or can_slice, "gates and groups cannot be sliced"
+    is_basic = selection.signature.epilogue.is_basic and selection.signature.sibling_count == 1
+    yield c.slices == 1 or is_basic, "the kernel that adds slices lacks siblings, casts, reductions and pairs"
 
 
 @lru_cache(maxsize=2**15)

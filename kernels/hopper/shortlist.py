@@ -9,6 +9,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.epilogue_entries import adapted
 from tilewright.kernels.hopper.mainloops.block_scaled import BlockScaledMainLoop
 from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.rules import has_enough_k_tiles, why_illegal
@@ -68,7 +69,7 @@ def entry_of(config: HopperConfig, dtype: DType) -> dict[str, int]:
 @lru_cache(maxsize=64)
 def _legal_for_long_k(workload: WorkloadClass, selection: Selection, gpu: Gpu) -> tuple[HopperConfig, ...]:
     configs, signature = [], selection.signature
-    for knobs in json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[workload]:
+    for knobs in adapted(json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[workload], signature.epilogue):
         if knobs.pop(ALIGNED_ONLY, False) and not signature.out_aligned:
             continue
         tile_k = min(selection.mainloop.depths(signature)[-1], knobs.pop("depth_bytes") * 8 // signature.dtype.bits)

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from tilewright.kernels.common.epilogue.precision import stored_dtypes
 from tilewright.kernels.common.sum_slices import signature_of_slices
-from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.gpu import H100, Gpu
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.config_array import ConfigArray
@@ -77,10 +77,10 @@ class Traffic:
         self.gpc_mb = a_share * a_l2_mb + b_share * b_l2_mb
         rows = problem.m * (1 if scheduler.ragged_m else problem.batch)
         self.elements = rows * problem.n
-        self.written_mb = problem.out_dtype.size_bytes(self.elements) * problem.epilogue.outputs / 1e6
+        self.written_mb = sum(dtype.size_bytes(self.elements) for dtype in stored_dtypes(problem)) / 1e6
         self.a_mb = problem.dtype.size_bytes(rows * problem.k) / 1e6
         self.b_mb = problem.batch * n * problem.k * b_bits / 8e6
-        matrices = [given.dtype for given in problem.epilogue.inputs if given.kind is InputKind.MATRIX]
+        matrices = [given.dtype for given in problem.epilogue.whole_inputs]
         self.inputs_mb = sum(dtype.size_bytes(self.elements) for dtype in matrices) / 1e6
         self.shared_mb = self.a_mb * (1 - 1 / s.tiles_n) + self.b_mb * (1 - 1 / s.tiles_m)
 

@@ -36,7 +36,7 @@ DEVICE void store_vector(const Params& params, int batch, int row, int col, int 
     } else {
       Real given[PLANES], computed[OUTPUTS];
       UNROLL for (int plane = 0; plane < PLANES; ++plane) given[plane] = Real(sum(plane));
-      epilogue(params.inputs, batch, row, col + item, given, computed);
+      epilogue(params.inputs[0], batch, row, col + item, given, computed);
       UNROLL for (int output = 0; output < OUTPUTS; ++output) stored[output].items[item] = narrow<Out>(computed[output]);
     }
   }

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tilewright.kernels.config import Config
+from tilewright.kernels.epilogue.program import Program
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class TmaConfig(Config):
     @property
     def splits_k(self) -> bool:
         return self.cluster_k > 1 or self.stream_k > 0 or self.slices > 1
+
+    def why_batch_variant(self, program: Program) -> str | None:
+        """Swapped, every tile adds a row in the same runs. Unswapped, a run is as long as an instruction."""
+        adds_rows = any(it.of_rows and not it.block and it.combine != "max" for it in program.reductions.values())
+        return "adds a row in runs of its own" if adds_rows and not self.swap else super().why_batch_variant(program)
 
     @property
     def least_ctas(self) -> int:

@@ -1,8 +1,10 @@
-"""The launches of one call: a repack if need be, the GEMM, and the sum of its slices if it has any."""
+"""The launches of one call: a repack if need be, the GEMM, and what adds up its slices or ends its reductions."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from tilewright.kernels.common.elementwise import THREADS
+from tilewright.kernels.common.finish_reduction import finishing_kernels
 from tilewright.kernels.common.repack import repack_kernel
 from tilewright.kernels.common.sum_slices import Slices, signature_of_slices, sum_slices_kernel
 from tilewright.kernels.gpu import Gpu
@@ -33,9 +35,11 @@ class Planner:
         dtypes = selection.repacked(problem)
         assert len({dtype.bits for dtype in dtypes}) <= 1, "one kernel repacks elements of one width"
         self._repack = repack_kernel(dtypes[0], len(dtypes), gpu) if dtypes else None
+        self._finishers = finishing_kernels(signature, gpu)
 
     def kernels(self) -> tuple[Kernel, ...]:
-        return (gemm_kernel(self._traits), *(helper.kernel for helper in (self._repack, self._sum) if helper))
+        helpers = self._repack, self._sum, *self._finishers.values()
+        return (gemm_kernel(self._traits), *dict.fromkeys(helper.kernel for helper in helpers if helper))
 
     def plan(self, placement: Placement, resident: Residency, zero_tail: bool) -> Plan:
         problem, selection, gemm = self._problem, self._traits.selection, gemm_kernel(self._traits)
@@ -53,4 +57,5 @@ class Planner:
         launch = Launch(gemm, grid, self._traits.params.fields(call))
         most_vectors = max((copy.vectors for copy in call.copies), default=0)
         before = [self._repack.launch(call.copies, most_vectors, resident)] if self._repack else []
+        after += [self._finishers[it.output].launch(it, it.turns * THREADS, resident) for it in call.partials]
         return Plan((*before, launch, *after), workspace.bytes)

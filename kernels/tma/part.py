@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, ClassVar, NamedTuple
 
+from tilewright.kernels.common.finish_reduction import Partials
 from tilewright.kernels.common.repack import Copy
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.params import Param
@@ -68,6 +69,7 @@ class Call:
     zero_tail: bool
     workspace: Workspace
     copies: list[Copy] = field(default_factory=list)  # that a repack must make first
+    partials: list[Partials] = field(default_factory=list)  # that a kernel of its own must combine afterwards
 
     @property
     def config(self) -> TmaConfig:

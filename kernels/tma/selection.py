@@ -9,7 +9,7 @@ from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.config import TmaConfig
 from tilewright.kernels.tma.cost_constants import CostConstants
-from tilewright.kernels.tma.epilogue.policy import POLICY_PARTS
+from tilewright.kernels.tma.epilogue.policy import policy_parts
 from tilewright.kernels.tma.loaders.base import Loader
 from tilewright.kernels.tma.part import Kind, MainLoop, Part, Rules, Tensors, Term
 from tilewright.kernels.tma.schedule import Counts, TileSchedule
@@ -27,7 +27,7 @@ class Selection:
         (self.scheduler,) = (part for part in self.parts if issubclass(part, Scheduler))
         (self.mainloop,) = (part for part in self.parts if issubclass(part, MainLoop))
         self.loaders = [part for part in self.parts if issubclass(part, Loader)]
-        self._all = sorted((*POLICY_PARTS, *self.parts), key=lambda part: part.kind)
+        self._all = sorted((*policy_parts(signature.epilogue), *self.parts), key=lambda part: part.kind)
 
     def problem_rules(self, problem: Problem) -> Rules:
         return chain.from_iterable([part.problem_rules(problem, self.signature) for part in self._all])

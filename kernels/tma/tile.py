@@ -5,6 +5,7 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from tilewright.kernels.common.epilogue.precision import stored_dtypes
 from tilewright.kernels.cuda import constants, index_function, read_sources
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import MAX_REGISTERS, REGISTERS_PER_SM
@@ -89,9 +90,12 @@ class CtaTile:
 
     def source(self) -> str:
         c, atom, (atom_m, atom_n) = self.config, self.tiling.atom, self.atom_extents
+        stored = stored_dtypes(self.signature)
         declared = constants(
             Acc=self.signature.dtype.accumulator,
-            Out=self.signature.out_dtype,
+            Out=stored[0] if stored else self.signature.out_dtype,
+            STORED=len(stored),
+            SIBLINGS=self.signature.sibling_count,
             OUT_ALIGNED=self.signature.out_aligned,
             TILE_M=c.tile_m,
             TILE_N=c.tile_n // self.signature.planes,
@@ -111,7 +115,12 @@ class CtaTile:
             CLUSTER_K=c.cluster_k,
         )
         maps = _rank_maps(self.cluster) + _accumulator_maps(self.tiling, c.swap)
-        return f"{declared}{maps}\n{read_sources(__file__, 'tile')}"
+        outputs = enumerate(zip(self.signature.epilogue.stored, stored, strict=True))
+        visits = "".join(
+            f"  visit(StoredOutput<{index}, {place}, {dtype}>{{}});\n" for place, (index, dtype) in outputs
+        )
+        for_each = f"template <class Visit> DEVICE void for_each_stored(Visit visit) {{\n{visits}}}\n"
+        return f"{declared}{maps}\n{read_sources(__file__, 'tile')}\n{for_each}"
 
 
 @cache

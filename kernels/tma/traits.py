@@ -18,7 +18,7 @@ from tilewright.layouts.tiling import Tiling
 
 # Their room is fixed, so that it does not depend on the number of stages, which depends on the room.
 BARRIERS = Buffer("barriers", 8 * (2 * MAX_STAGES + 4), 8)
-SPILL_MARGIN = 16  # registers
+SPILL_MARGIN, HEAVY_SPILL_MARGIN = 16, 64  # registers
 
 
 class Allocation(NamedTuple):
@@ -53,7 +53,7 @@ class KernelTraits:
         return sorted([*self._policy.parts(), *self._selected], key=lambda part: part.kind)
 
     def fit_rules(self) -> Rules:
-        yield self._spare_bytes >= 0, "the stages do not fit in shared memory"
+        yield from self._policy.fit_rules()
         for part in self.parts:
             yield from part.fit_rules()
 
@@ -61,7 +61,8 @@ class KernelTraits:
     def consumer_registers(self) -> int:
         """What the consumers take from the producer by setmaxnreg, or 0 if the registers at launch suffice."""
         needed, budget = self._working_registers + sum(part.held_registers() for part in self.parts), self._budget
-        return budget.consumer if budget.at_launch < min(budget.consumer, needed + SPILL_MARGIN) else 0
+        margin = HEAVY_SPILL_MARGIN if self.tile.signature.epilogue.is_heavy else SPILL_MARGIN
+        return budget.consumer if budget.at_launch < min(budget.consumer, needed + margin) else 0
 
     def allocations(self) -> Iterator[Allocation]:
         """The most aligned buffers come first, so none needs padding. Buffers of one alignment share their stages."""

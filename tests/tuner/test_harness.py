@@ -11,6 +11,7 @@ import torch
 from fake_card import GOOD, PROBLEM, TORCH_US, FakeCard, time_us
 
 from tilewright.kernels.config import FamilyName
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Grouping, Precision, Problem
@@ -28,6 +29,12 @@ from tilewright.tuner.measure.reference import Reference
 from tilewright.tuner.workloads import read_workloads
 
 CPU = torch.device("cpu")
+FUSED = (
+    ";to_fp32 acc0,mul acc0 acc0,partial_sums t1;acc0,t0,t2",
+    ";column_sum acc0;t0",
+    "column:int32;column_index,eq t0 in0,where t1 -inf acc0,row_logsumexp t2;t3",
+    "matrix:fp32,matrix:bf16;total in0,mul acc0 t0,rotate_half t1 16.0,repeat in1 32.0,mul t2 t3,add t4 t1;t5",
+)
 
 
 def one_of_each_kind():
@@ -40,6 +47,7 @@ def one_of_each_kind():
         Problem.of(24, 32, 96, "bf16", "m", "n", batch=3, grouping=Grouping.K),
         Problem.of(24, 32, 64, "fp32", precision=Precision.TF32),
         Problem.of(24, 32, 64, out_dtype="e4m3"),
+        *(Problem.of(24, 160, 256, siblings=(128, 32), epilogue=Program.parse(text)) for text in FUSED),
     ]
 
 

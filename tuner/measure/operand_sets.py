@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, TensorSpec, operands
+from tilewright.kernels.operands import TensorSpec, b_slots, operands, out_slots
 from tilewright.kernels.problem import Problem
 from tilewright.operators.tensors import torch_dtype
 from tilewright.results.routing import group_ends
@@ -53,7 +53,7 @@ class OperandSets:
     def __init__(self, problem: Problem, count: int, device: torch.device) -> None:
         self.problem, self.count = problem, count
         self.bytes = count * set_bytes(problem)
-        self.out_slots = OUT_SLOTS[: problem.epilogue.outputs]
+        self.out_slots = out_slots(problem)
         self._operands = operands(problem)
         self._generator = torch.Generator(device).manual_seed(0)
         self._memory = {
@@ -92,7 +92,7 @@ class OperandSets:
         elements = memory.view(torch_dtype(operand.dtype))
         if slot == "offsets":
             elements[:, : self.problem.batch] = torch.tensor(group_ends(self.problem), device=device)
-        elif slot in B_SLOTS and self.problem.weight_format:
+        elif slot in b_slots(self.problem) and self.problem.weight_format:
             packed = [
                 draw_packed(self.problem, deviations(self.problem)[1], self._generator) for _ in range(operand.shape[0])
             ]
@@ -104,7 +104,7 @@ class OperandSets:
     def _draw(self, slot: str, elements: torch.Tensor) -> None:
         drawable = elements.is_floating_point() and elements.element_size() > 1
         drawn = elements if drawable else torch.empty_like(elements, dtype=torch.bfloat16)
-        if slot == "a" or slot in B_SLOTS:
+        if slot == "a" or slot in b_slots(self.problem):
             drawn.normal_(0, deviations(self.problem)[slot != "a"], generator=self._generator)
         else:  # scales and an epilogue's inputs: safe to divide by, and integers come out as 0 and 1
             drawn.uniform_(0.5, 1.5, generator=self._generator)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.on_torch import evaluate
+from tilewright.kernels.epilogue.on_torch import evaluate, reduced
+from tilewright.kernels.epilogue.operations import Reduction
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.formats.packing import values_of_slot
-from tilewright.kernels.operands import B_SLOTS, input_slot, operands
+from tilewright.kernels.operands import B_SLOTS, operands, out_slots, own_operands
 from tilewright.kernels.problem import SCALE_BLOCK, Grouping, Precision, Problem
-from tilewright.operators.tensors import torch_dtype
+from tilewright.operators.tensors import FP8_DTYPES
 from tilewright.results.routing import group_ends
 from tilewright.tuner.measure.errors import WrongResultError
 from tilewright.tuner.measure.operand_sets import Slots, deviations
@@ -45,10 +46,14 @@ def sum_tolerance(problem: Problem) -> float:
 
 def reference_bytes(problem: Problem) -> int:
     """The most memory that making a reference and checking against it takes."""
-    elements = {slot: math.prod(operand.shape) for slot, operand in operands(problem).items() if operand}
-    wide_bytes = wide_dtype(problem).itemsize
-    kept = problem.epilogue.outputs * elements["out"] * (wide_bytes + 4 * max(problem.out_dtype.bytes, 2) + 2)
-    pieces = _TEMPORARIES * problem.planes * min(elements["out"], PIECE_ELEMENTS)
+    if problem.siblings:
+        return sum(map(reference_bytes, problem.split()))
+    specs = {slot: operand for slot, operand in operands(problem).items() if operand}
+    elements, wide_bytes = {slot: math.prod(it.shape) for slot, it in specs.items()}, wide_dtype(problem).itemsize
+    kept = sum(elements[slot] * (wide_bytes + 4 * max(specs[slot].dtype.bytes, 2) + 2) for slot in out_slots(problem))
+    program, product = problem.epilogue, specs["out"].shape[0] * problem.m * problem.n
+    values = max(_TEMPORARIES * problem.planes, len(program.steps) + 6 * program.outputs)
+    pieces = values * (product if program.reduces_columns else min(product, PIECE_ELEMENTS))
     b_elements = 2 * problem.batch * problem.n * problem.k if problem.weight_format else elements["b"]  # it is decoded
     inputs = (elements["a"] + problem.planes * b_elements) * (3 if problem.block_scaled else 1)
     return kept + torch.float64.itemsize * inputs + wide_bytes * pieces
@@ -58,25 +63,28 @@ class Reference:
     """The epilogue is run on sums that stray either way, so a steep or stepped one gets the room that it needs."""
 
     def __init__(self, problem: Problem, slots: Slots) -> None:
-        self._problem = problem
-        out = slots["out"]
-        self._compared_as = torch.bfloat16 if problem.out_dtype.is_fp8 else out.dtype  # FP8 has no arithmetic
+        self._problem, outs = problem, [slots[slot] for slot in out_slots(problem)]
+        self._dtypes = [out.dtype for out in outs]
+        # FP8 has no arithmetic.
+        self._compared_as = [torch.bfloat16 if dtype in FP8_DTYPES else dtype for dtype in self._dtypes]
 
-        def blank(dtype: torch.dtype) -> list[torch.Tensor]:
-            return [torch.empty(out.shape, dtype=dtype, device=out.device) for _ in range(problem.epilogue.outputs)]
+        def blank(dtypes: list[torch.dtype]) -> list[torch.Tensor]:
+            return [out.new_empty(out.shape, dtype=dtype) for out, dtype in zip(outs, dtypes, strict=True)]
 
-        self._expected = blank(wide_dtype(problem))
+        self._expected = blank([wide_dtype(problem)] * len(outs))
         self._low, self._high = blank(self._compared_as), blank(self._compared_as)
-        for piece, sums in _products(problem, slots):
-            inputs = [_cut(slots[input_slot(index)], piece) for index in range(len(problem.epilogue.inputs))]
-            self._fill(piece, [each.to(wide_dtype(problem)) for each in sums], inputs)
+        for sibling, own in enumerate(problem.split()):
+            own_slots = own_operands(slots, problem, sibling)
+            for piece, sums in _products(own, own_slots):
+                inputs = [_cut(own_slots[slot], piece) for slot in problem.epilogue.input_names]
+                self._fill(sibling, piece, [each.to(wide_dtype(problem)) for each in sums], inputs)
         # Where the epilogue has no value, such as the logarithm of a negative sum, anything goes.
         undefined = [low.isnan() | high.isnan() for low, high in zip(self._low, self._high, strict=True)]
         self._undefined = [mask if mask.any() else None for mask in undefined]
 
     def check(self, outputs: Sequence[torch.Tensor]) -> None:
         for index, output in enumerate(outputs):
-            found = output.to(self._compared_as)
+            found = output.to(self._compared_as[index])
             right = found.clamp(self._low[index], self._high[index]) == found  # a NaN equals nothing
             if (undefined := self._undefined[index]) is not None:
                 right |= undefined
@@ -91,40 +99,51 @@ class Reference:
             errors.append(float(difference.norm()) / (float(expected.norm()) or 1.0))
         return max(errors) if all(map(math.isfinite, errors)) else None
 
-    def _fill(self, piece: Piece, sums: list[torch.Tensor], inputs: list[Any]) -> None:
-        problem = self._problem
+    def _fill(self, sibling: int, piece: Piece, sums: list[torch.Tensor], inputs: list[Any]) -> None:
+        problem, program = self._problem, self._problem.epilogue.unreduced()
         typical = math.prod(deviations(problem)) * math.sqrt(problem.k)
         strays = [(each.abs() + typical) * sum_tolerance(problem) for each in sums]
         ends = [(each - stray, each + stray) for each, stray in zip(sums, strays, strict=True)]
-        corners = [evaluate(problem.epilogue, corner, inputs) for corner in product(*ends)]
-        for index, expected in enumerate(evaluate(problem.epilogue, sums, inputs)):
-            values = [corner[index] for corner in corners]
-            low, high = reduce(torch.minimum, values), reduce(torch.maximum, values)
+        corners = [evaluate(program, corner, inputs, first_row=piece[1].start or 0) for corner in product(*ends)]
+        for place, expected in enumerate(evaluate(program, sums, inputs, first_row=piece[1].start or 0)):
+            values, index = [corner[place] for corner in corners], sibling * program.outputs + place
+            low, high, dtype = reduce(torch.minimum, values), reduce(torch.maximum, values), self._dtypes[index]
             if problem.epilogue != IDENTITY or problem.out_dtype.is_fp8:
-                low, high = self._widened(expected, low, high)
+                low, high = self._widened(expected, low, high, dtype)
+            if reduction := problem.epilogue.writes[place].reduction:
+                expected, low, high = _reduced_bounds(expected, low, high, reduction)
             _cut(self._expected[index], piece).copy_(expected)
             # Rounding keeps order, so the rounded ends hold every rounded value between them.
-            _cut(self._low[index], piece).copy_(self._saturated(low))
-            _cut(self._high[index], piece).copy_(self._saturated(high))
+            _cut(self._low[index], piece).copy_(_saturated(low, dtype))
+            _cut(self._high[index], piece).copy_(_saturated(high, dtype))
 
-    def _widened(self, expected: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _widened(
+        self, expected: torch.Tensor, low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, ...]:
         """With room for approximate functions, and without bounds at a pole."""
-        out_type = torch_dtype(self._problem.out_dtype)
-        size = expected.abs()
-        size = size + size.nan_to_num(0, 0, 0).mean()
+        size = expected.abs().nan_to_num(math.nan, 0)
+        size = size + size.nan_to_num(0).mean()
         slack = size * min(4 * sum_tolerance(self._problem), 2**-7)
-        slack += size * torch.finfo(out_type).eps if out_type.is_floating_point else 1
+        slack += size * torch.finfo(dtype).eps if dtype.is_floating_point else 1
         low, high = low - slack, high + slack
         at_pole = (expected < low) | (expected > high)
         return low.masked_fill(at_pole, -math.inf), high.masked_fill(at_pole, math.inf)
 
-    def _saturated(self, bound: torch.Tensor) -> torch.Tensor:
-        out_type = torch_dtype(self._problem.out_dtype)
-        if self._problem.out_dtype.is_fp8:
-            return bound.clamp(torch.finfo(out_type).min, torch.finfo(out_type).max)
-        if out_type.is_floating_point:
-            return bound
-        return bound.double().clamp(torch.iinfo(out_type).min, torch.iinfo(out_type).max)
+
+def _reduced_bounds(
+    expected: torch.Tensor, low: torch.Tensor, high: torch.Tensor, reduction: Reduction
+) -> tuple[torch.Tensor, ...]:
+    """The errors of a sum's terms are independent, so they add as squares."""
+    if reduction.combine != "sum":
+        return tuple(reduced(each, reduction) for each in (expected, low, high))
+    total, stray = reduced(expected, reduction), reduced((high - low).square(), reduction).sqrt()
+    return total, total - stray, total + stray
+
+
+def _saturated(bound: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype in FP8_DTYPES:
+        return bound.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return bound if dtype.is_floating_point else bound.double().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _products(problem: Problem, slots: Slots) -> Iterator[tuple[Piece, list[torch.Tensor]]]:
@@ -136,7 +155,9 @@ def _products(problem: Problem, slots: Slots) -> Iterator[tuple[Piece, list[torc
         scale_b = slots["scale_b"].repeat_interleave(SCALE_BLOCK, 1).repeat_interleave(SCALE_BLOCK, 2)
         planes = [b * scale_b[:, : problem.k, : problem.n] for b in planes]
     if problem.grouping is Grouping.NONE:
-        for rows in _row_pieces(0, problem.m, problem.batch * problem.n):
+        for rows in (
+            [slice(None)] if problem.epilogue.reduces_columns else _row_pieces(0, problem.m, problem.batch * problem.n)
+        ):
             yield (slice(None), rows), [a[:, rows] @ b for b in planes]
         return
     for index, (start, end) in enumerate(pairwise([0, *group_ends(problem)])):

@@ -20,7 +20,17 @@ E = TypeVar("E", bound=StrEnum)
 
 USUAL_COLUMNS = ("group", "batch", "m", "n", "k", "dtype", "a_major", "b_major", "count")
 _FLAGS = ("a_aligned", "b_aligned", "out_aligned", "block_scaled")
-RARE_COLUMNS = ("time_us", "b_dtype", "out_dtype", "precision", "grouping", "epilogue", "weight_format", *_FLAGS)
+RARE_COLUMNS = (
+    "time_us",
+    "b_dtype",
+    "out_dtype",
+    "precision",
+    "grouping",
+    "epilogue",
+    "weight_format",
+    "siblings",
+    *_FLAGS,
+)
 COLUMNS = {*USUAL_COLUMNS, *RARE_COLUMNS, "groups"}
 
 _TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
@@ -34,6 +44,8 @@ def entry_of_row(cells: dict[str, str], settings: ReadSettings) -> Entry:
     grouping = _choice(cells.get("grouping", "m" if "groups" in cells else "none"), "grouping", *Grouping)
     dtype = parse_dtype(cells["dtype"]) if "dtype" in cells else settings.dtype or DType.BF16
     implied_precision = Precision.TF32 if is_tf32(cells.get("dtype", "")) else Precision.FULL
+    widths = cells["siblings"].split("+") if "siblings" in cells else ()
+    epilogue = cells.get("epilogue", "")  # by its name, or as the store spells a traced one
     problem = Problem.of(
         m,
         n,
@@ -45,9 +57,12 @@ def entry_of_row(cells: dict[str, str], settings: ReadSettings) -> Entry:
         grouping=grouping,
         precision=_choice(cells.get("precision", implied_precision), "precision", *Precision),
         weight_format=WeightFormat.parse(cells["weight_format"].lower()) if "weight_format" in cells else None,
+        siblings=tuple(_positive(width, "siblings") for width in widths),
+        epilogue=Program.parse(epilogue) if ";" in epilogue else IDENTITY,
         **{name: parse_dtype(cells[name]) for name in ("b_dtype", "out_dtype") if name in cells},
     )
-    problem = _with_epilogue(problem, cells["epilogue"]) if "epilogue" in cells else problem
+    if epilogue and ";" not in epilogue:
+        problem = with_fusion(problem, epilogue.lower())
     flags: dict[str, Any] = {name: parse_flag(cells[name], name) for name in _FLAGS if name in cells}
     group = re.sub(r"^'(?=\s*[=+@-])", "", cells.get("group", ""))  # the apostrophe kept a spreadsheet from running it
     time_us = parse_time_us(cells["time_us"]) if "time_us" in cells else None
@@ -63,9 +78,10 @@ def row_of_entry(entry: Entry) -> dict[str, Any]:
     rare = {name: getattr(p, name) for name in ("b_dtype", "out_dtype", "precision", "grouping")}
     row |= {name: value for name, value in rare.items() if value != getattr(plain, name)}
     row |= {"weight_format": str(p.weight_format)} if p.weight_format else {}
+    row |= {"siblings": "+".join(map(str, p.siblings))} if p.siblings else {}
     if p.epilogue != IDENTITY:
         row["epilogue"] = fusion_name(p) or p.epilogue.text
-    types = {name: getattr(p, name) for name in ("b_dtype", "out_dtype", "weight_format")}
+    types = {name: getattr(p, name) for name in ("b_dtype", "out_dtype", "weight_format", "siblings", "epilogue")}
     assumed = Problem.of(p.m, p.n, p.k, p.dtype, p.a_major, p.b_major, **types)
     return row | {name: getattr(p, name) for name in _FLAGS if getattr(p, name) != getattr(assumed, name)}
 
@@ -115,8 +131,3 @@ def parse_time_us(text: str) -> float:
     if not 0 < time_us < math.inf:
         raise ArgumentError(f"Expected time_us to be a positive number, but got {text[:40]!r}.")
     return time_us
-
-
-def _with_epilogue(problem: Problem, text: str) -> Problem:
-    """By its name, or as the store spells a traced one."""
-    return replace(problem, epilogue=Program.parse(text)) if ";" in text else with_fusion(problem, text.lower())

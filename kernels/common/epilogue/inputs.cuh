@@ -3,7 +3,8 @@ struct alignas(8) NumberInput { Real value; };
 
 // `PLACE` gives each tensor a type of its own. An axis that a tensor lacks adds nothing to an address, so the compiler
 // shares a load among many elements. Strides in bytes and unsigned coordinates keep any other axis to two instructions.
-template <int PLACE, class T, bool BATCHED, bool ROWS, bool COLS> struct TensorInput {
+// A tensor of `PERIOD` columns repeats along N.
+template <int PLACE, class T, bool BATCHED, bool ROWS, bool COLS, u32 PERIOD = 0> struct TensorInput {
   using Element = T;
   static constexpr bool VARIES_ALONG_M = ROWS, VARIES_ALONG_N = COLS;
 
@@ -11,6 +12,7 @@ template <int PLACE, class T, bool BATCHED, bool ROWS, bool COLS> struct TensorI
   u64 batch_stride_bytes, row_stride_bytes, col_stride_bytes;
 
   DEVICE const T* address(u32 batch, u32 row, u32 col) const {
+    if constexpr (PERIOD > 0) col %= PERIOD;
     return reinterpret_cast<const T*>(data + (BATCHED ? batch * batch_stride_bytes : 0) + (ROWS ? row * row_stride_bytes : 0) +
                                       (COLS ? col * col_stride_bytes : 0));
   }

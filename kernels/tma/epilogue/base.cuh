@@ -3,32 +3,44 @@ static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover 
 
 using Results = Result[SUBTILE_VALUES];
 
+// The compiler cannot tell that two results are equal, so it keeps nothing that follows from one for use with the other.
+DEVICE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE float afresh(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 struct Subtile {
   int layer, m, n;         // where it starts in the output
   int m_end, n_end;        // where the output ends
   int rows, cols, values;  // an atom's last subtile may be short
   int first_value;         // among the thread's accumulators
+  int sibling;
 
   // Where this thread's value `v` lies. A value past the output's edge is never stored, and gets the last row or column.
   DEVICE int row(int v) const { return min(m + thread_m(warpgroup_thread()) + value_m(v), m_end - 1); }
   DEVICE int col(int v) const { return min(n + thread_n(warpgroup_thread()) + value_n(v), n_end - 1); }
 };
 
-// A thread's part of a subtile in the output's type. 16-bit elements lie two to a register.
-struct OutFragment {
-  static constexpr bool PAIRED = sizeof(Out) == 2;
+// A thread's part of a subtile in an output's type. 16-bit elements lie two to a register.
+template <class Element> struct OutFragment {
+  static constexpr bool PAIRED = sizeof(Element) == 2;
   u32 pairs[SUBTILE_VALUES / 2];
-  Out elements[SUBTILE_VALUES];
+  Element elements[SUBTILE_VALUES];
 
   DEVICE void convert(const Results& results, const Subtile& subtile) {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; v += PAIRED ? 2 : 1) {
       if (v >= subtile.values) continue;
-      if constexpr (PAIRED) pairs[v / 2] = pack<Out>(results[v], results[v + 1]);
-      else elements[v] = narrow<Out>(results[v]);
+      if constexpr (PAIRED) pairs[v / 2] = pack<Element>(results[v], results[v + 1]);
+      else elements[v] = narrow<Element>(results[v]);
     }
   }
 
-  template <class T = Out> DEVICE T element(int v) const {
+  template <class T = Element> DEVICE T element(int v) const {
     if constexpr (sizeof(T) == 2) return T{u16(pairs[v / 2] >> v % 2 * 16)};
     else return elements[v];
   }
@@ -55,15 +67,17 @@ class EpilogueOp {
   DEVICE Subtile subtile_of(const WorkTile& tile, int index) const {
     const int atom = index / ATOM_SUBTILES, v = index % ATOM_SUBTILES * SUBTILE_VALUES;
     return {tile.layer, tile.m + atom_m(warpgroup, atom) + value_m(v), tile.n + atom_n(warpgroup, atom) + value_n(v),
-            tile.m_end, params.n,
+            tile.m_end, SIBLINGS > 1 ? tile.sibling_n : params.n,
             min(SUBTILE_M, ATOM_M - value_m(v)), min(SUBTILE_N, ATOM_N - value_n(v)), min(SUBTILE_VALUES, ATOM_VALUES - v),
-            atom * ATOM_VALUES + v};
+            atom * ATOM_VALUES + v, tile.sibling};
   }
 
   const Params& params;
   const WorkTile& work;  // the scheduler's current one
   const int warpgroup;   // its place among the warpgroups that share the tile
 };
+
+template <class Step> struct Partner;
 
 template <class... Ops> struct EpilogueOps : Ops... {
   using Ops::read...;
@@ -93,6 +107,14 @@ template <class... Ops> struct EpilogueOps : Ops... {
 
   template <class Op> DEVICE Op& op() { return *this; }
 
+  template <class Input> DEVICE auto fetch(const Input& input, const Accumulators&, const Subtile& subtile, int v) const {
+    return this->read(input, subtile, v);
+  }
+
+  template <class Step> DEVICE Real fetch(const Partner<Step>& step, const Accumulators& acc, const Subtile& subtile, int v) const {
+    return this->read_partner(step, *this, acc, subtile.first_value + v);
+  }
+
   // A gated tile's second plane is the second half of the accumulators.
   DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
@@ -103,7 +125,8 @@ template <class... Ops> struct EpilogueOps : Ops... {
       } else {
         Real planes[PLANES], outputs[OUTPUTS];
         UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + value];
-        epilogue(own.params.inputs, [&](const auto& input) { return this->read(input, subtile, v); }, planes, outputs);
+        const auto read = [&](const auto& input) { return fetch(input, acc, subtile, v); };
+        epilogue(own.params.inputs[subtile.sibling], read, planes, outputs);
         UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
       }
     }

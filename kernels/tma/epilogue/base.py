@@ -1,12 +1,15 @@
 """The loop over a tile's subtiles, which runs the traced program between the ops that load and the ops that store."""
 
+from functools import cache
 from typing import NamedTuple
 
 from tilewright.kernels.common.epilogue.cuda import inputs_type
+from tilewright.kernels.common.epilogue.precision import stored_dtypes
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.epilogue.program import IDENTITY
-from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot
+from tilewright.kernels.epilogue.operations import FUNCTIONS, REDUCTIONS, VIEWS
+from tilewright.kernels.epilogue.program import IDENTITY, Program
+from tilewright.kernels.operands import B_SLOTS, OUT_SLOTS, input_slot, out_slots, own_operands, stored_slots
 from tilewright.kernels.params import Param, matrix
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
 from tilewright.kernels.signature import Signature
@@ -15,10 +18,14 @@ from tilewright.kernels.tma.part import Call, Costs, Declared, Kind, Part, Rules
 from tilewright.kernels.tma.schedule import Counts, TileSchedule, ceil_div
 from tilewright.kernels.tma.tile import CtaTile
 from tilewright.kernels.views import MatrixView
+from tilewright.layouts.atoms import WARP, WARPGROUP, WGMMA_ROWS
 from tilewright.layouts.tiling import Tiling
 
 PROGRAM_REGISTERS = 8
+WIDE_COLS, NARROW_COLS = 64, 32  # of a subtile
+WARP_ROWS = WGMMA_ROWS * WARP // WARPGROUP  # of an atom
 UNALIGNED_SLOWDOWN = 3
+ARITHMETIC_SHARE = 0.2  # of a function's time
 
 
 class EpilogueOp(Part):
@@ -44,8 +51,8 @@ class Subtiles(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of one subtile."""
-        return self.tile.signature.out_dtype.size_bytes(self.tile.tiling.atom.rows * self.cols)
+        """Of one subtile, in the widest of the stored types."""
+        return max(dtype.bytes for dtype in stored_dtypes(self.tile.signature)) * self.tile.tiling.atom.rows * self.cols
 
     @property
     def in_atom(self) -> int:
@@ -60,32 +67,43 @@ class Subtiles(NamedTuple):
     @property
     def stores(self) -> int:
         """How many a consumer stores for each tile."""
-        return self.in_tile * self.tile.signature.epilogue.outputs
+        return self.in_tile * len(self.tile.signature.epilogue.stored)
+
+    @property
+    def input_buffers(self) -> int:
+        """How many a consumer needs to hold a whole tile of an input, while its results leave through them."""
+        return self.in_tile + len(self.tile.signature.epilogue.stored) - 1
 
 
 class SubtileLoop(EpilogueOp):
     @classmethod
     def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
-        yield problem.out_dtype is not DType.FP64, "it does not write fp64"
+        yield DType.FP64 not in stored_dtypes(signature), "it does not write fp64"
 
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
-        return PROGRAM_REGISTERS * (signature.epilogue != IDENTITY)
+        program = signature.epilogue
+        return PROGRAM_REGISTERS * (program != IDENTITY) * (program.outputs if program.is_heavy else 1)
 
     @classmethod
     def allows_overlap(cls, schedule: TileSchedule, signature: Signature) -> tuple[Counts, Counts]:
         """An aligned output's stores must start at multiples of 16 bytes."""
-        start_bytes = signature.out_dtype.size_bytes(schedule.last_origins[1])
+        start_bytes = (
+            min((dtype.bytes for dtype in stored_dtypes(signature)), default=ALIGNMENT_BYTES) * schedule.last_origins[1]
+        )
         return True, not signature.out_aligned or start_bytes % ALIGNMENT_BYTES == 0
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
-        yield Term.VALUE_NS, k.epilogue_op_ns * len(signature.epilogue.steps)
+        yield Term.VALUE_NS, k.epilogue_op_ns * _weighted_steps(signature.epilogue)
 
     @classmethod
     def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
         from tilewright.kernels.epilogue.on_torch import evaluate  # it imports torch
 
+        if problem.siblings:
+            own = (cls.reference(it, own_operands(tensors, problem, place)) for place, it in enumerate(problem.split()))
+            return dict(zip(out_slots(problem), (out for outs in own for out in outs.values()), strict=True))
         products = [tensors["a"] @ tensors[slot] for slot in B_SLOTS[: problem.planes]]
         inputs = [tensors[input_slot(index)] for index in range(len(problem.epilogue.inputs))]
         return dict(zip(OUT_SLOTS, evaluate(problem.epilogue, products, inputs), strict=False))
@@ -96,7 +114,8 @@ class SubtileLoop(EpilogueOp):
 
     def params(self) -> Declared:
         signature = self.tile.signature
-        yield Param("out", matrix("Out").array(signature.epilogue.outputs), lambda call: outputs(call, signature))
+        if slots := stored_slots(signature):  # each is read as a matrix of its own type
+            yield Param("out", matrix("Out").array(len(slots)), lambda call: outputs(call, signature))
         yield Param("inputs", inputs_type(signature), lambda call: call.placement)
 
     def definitions(self) -> str:
@@ -107,9 +126,19 @@ class SubtileLoop(EpilogueOp):
 
 
 def outputs(call: Call, signature: Signature) -> list[MatrixView]:
-    return [call.views[slot] for slot in OUT_SLOTS[: signature.epilogue.outputs]]
+    return [call.views[slot] for slot in stored_slots(signature)]
 
 
 def store_ns(signature: Signature, value_ns: float) -> float:
     """For one value, given the time for a value of an aligned 16-bit output."""
-    return value_ns * signature.out_dtype.bits / 16 * (1 if signature.out_aligned else UNALIGNED_SLOWDOWN)
+    bits = sum(dtype.bits for dtype in stored_dtypes(signature))
+    return value_ns * bits / 16 * (1 if signature.out_aligned else UNALIGNED_SLOWDOWN)
+
+
+@cache
+def _weighted_steps(program: Program) -> float:
+    """The rate is fitted on programs of a step or two. Among more, arithmetic fills the time that functions leave."""
+    ops = [step.op for step in program.steps if step.op not in (*VIEWS, *REDUCTIONS)]
+    functions = sum(op in FUNCTIONS for op in ops)
+    whole = max(functions, min(len(ops), 2))
+    return whole + ARITHMETIC_SHARE * (len(ops) - whole)

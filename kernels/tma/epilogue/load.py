@@ -1,9 +1,11 @@
 """What the ops that load one of the program's tensors share."""
 
+from functools import cache
+
 import numpy as np
 
 from tilewright.kernels.cuda import constants, struct
-from tilewright.kernels.epilogue.program import Input, InputKind
+from tilewright.kernels.epilogue.program import Input, InputKind, Program
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.cost_constants import CostConstants
 from tilewright.kernels.tma.epilogue.base import EpilogueOp
@@ -18,19 +20,20 @@ READING_REGISTERS = 16  # for a program that needs another element for every few
 class InputLoad(EpilogueOp):
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
-        return READING_REGISTERS * any(_varies_along_atom(given, swap) for given in signature.epilogue.inputs)
+        return READING_REGISTERS * any(_varies_along_atom(given, swap) for given in _as_read(signature.epilogue))
 
     @classmethod
     def allows_overlap(cls, schedule: TileSchedule, signature: Signature) -> tuple[Counts, Counts]:
         """An input as large as the output may be the output, which the neighbouring tile would have overwritten."""
         problem = schedule.problem
         as_large = {InputKind.MATRIX: True, InputKind.ROW: problem.m == 1, InputKind.COLUMN: problem.n == 1}
-        is_apart = not any(as_large.get(given.kind) for given in signature.epilogue.inputs)
+        may_be_out = signature.epilogue.allows_in_place and signature.sibling_count == 1
+        is_apart = not (may_be_out and any(as_large.get(given.kind) for given in signature.epilogue.inputs))
         return is_apart, is_apart
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
-        for given in signature.epilogue.inputs:
+        for given in _as_read(signature.epilogue):
             varies = np.where(schedule.config.swap, _varies_along_atom(given, True), _varies_along_atom(given, False))
             yield Term.VALUE_NS, k.input_value_ns * varies
 
@@ -41,11 +44,19 @@ class InputLoad(EpilogueOp):
 
     def definitions(self) -> str:
         tensor = constants(Tensor=f"decltype(EpilogueInputs::{self.name})")
-        tensor += f"static DEVICE Tensor of(const Params& params) {{ return params.inputs.{self.name}; }}\n"
+        found = f"params.inputs[work.sibling].{self.name}"
+        tensor += f"static DEVICE Tensor of(const Params& params, const WorkTile& work) {{ return {found}; }}\n"
         return struct(self.name.title(), tensor + self._members())
 
     def _members(self) -> str:
         return ""
+
+
+@cache
+def _as_read(program: Program) -> list[Input]:
+    """Its tensors. Partial sums reach it as one value for each row."""
+    totalled, tensors = program.totalled, program.tensors.items()
+    return [given._replace(kind=InputKind.COLUMN) if name in totalled else given for name, given in tensors]
 
 
 def _varies_along_atom(given: Input, swap: bool) -> bool:

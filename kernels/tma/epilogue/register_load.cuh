@@ -9,7 +9,7 @@ template <class Input> class RegisterLoad : public EpilogueOp {
   using EpilogueOp::EpilogueOp;
 
   DEVICE void begin_tile() {
-    const Tensor tensor = Input::of(params);
+    const Tensor tensor = Input::of(params, work);
     UNROLL for (int index = 0; index < SUBTILES; ++index) {
       const Subtile subtile = subtile_of(work, index);
       UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {

@@ -1,5 +1,7 @@
 // Results leave through a warpgroup's output buffers in shared memory, from which TMA or coalesced stores take whole rows.
-static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * SUBTILE_M * SUBTILE_N * sizeof(Out));
+static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * BUFFER_BYTES && BUFFER_BYTES >= SUBTILE_M * SUBTILE_N * sizeof(Out));
+
+constexpr int FIRST_INPUT_BUFFER = STORED - 1;
 
 struct OutBuffers {
   const int owner;   // among the consumer warpgroups
@@ -8,12 +10,18 @@ struct OutBuffers {
   DEVICE explicit OutBuffers(int warp) : owner(warp / 4), leads(OUT_ALIGNED && warp % 4 == 0) {}
 
   DEVICE int at(int index) const { return OUT_BUFFERS_AT + (owner * BUFFERS + index) * BUFFER_BYTES; }
-  static DEVICE int place(int buffer, int m, int n) { return buffer + buffer_swizzle(buffer_offset(m, n)); }
-  static DEVICE Out& element(int buffer, int m, int n) { return *reinterpret_cast<Out*>(shared_memory + place(buffer, m, n)); }
+
+  template <class T> static DEVICE int place(int buffer, int m, int n) {
+    return buffer + BufferLayout<sizeof(T)>::swizzle(BufferLayout<sizeof(T)>::offset(m, n));
+  }
+
+  template <class T> static DEVICE T& element(int buffer, int m, int n) {
+    return *reinterpret_cast<T*>(shared_memory + place<T>(buffer, m, n));
+  }
 
   // The row that this thread names to stmatrix and ldmatrix, for the values from `v` on.
-  static DEVICE u32 matrix_row(int buffer, int v) {
-    return shared_address(place(buffer, copy_m(warpgroup_thread()) + value_m(v), copy_n(warpgroup_thread()) + value_n(v)));
+  template <class T> static DEVICE u32 matrix_row(int buffer, int v) {
+    return shared_address(place<T>(buffer, copy_m(warpgroup_thread()) + value_m(v), copy_n(warpgroup_thread()) + value_n(v)));
   }
 
   // Returns once the stores have read all buffers but the newest.
@@ -31,7 +39,8 @@ class SmemStore : public EpilogueOp {
       : EpilogueOp(params, work, warp, warpgroup), buffers(warp) {}
 
   static DEVICE void prefetch_tensor_maps(const Params& params) {
-    if constexpr (OUT_ALIGNED) prefetch_tensor_map(params.out_maps[0]);
+    if constexpr (OUT_ALIGNED)
+      UNROLL for (int sibling = 0; sibling < SIBLINGS; ++sibling) prefetch_tensor_map(params.out_maps[sibling * STORED]);
   }
 
   DEVICE void after_k_tile(int k_tile, bool owns_result) {
@@ -39,12 +48,12 @@ class SmemStore : public EpilogueOp {
   }
 
   DEVICE void store(int index, const Subtile& subtile, const Results (&results)[OUTPUTS]) {
-    UNROLL for (int output = 0; output < OUTPUTS; ++output) {
-      OutFragment fragment;
-      fragment.convert(results[output], subtile);
-      if (index >= FIRST_HELD) held[index - FIRST_HELD] = fragment;
-      else store_fragment(fragment, subtile, output);
-    }
+    for_each_stored([&](auto output) {
+      OutFragment<typename decltype(output)::Type> fragment;
+      fragment.convert(results[output.INDEX], subtile);
+      if (index < FIRST_HELD) store_fragment(fragment, index, subtile, output);
+      else if constexpr (decltype(output)::PLACE == 0) held[index - FIRST_HELD] = fragment;
+    });
   }
 
   DEVICE void end_tile() { held_work = work, stored = 0; }
@@ -61,7 +70,7 @@ class SmemStore : public EpilogueOp {
 
   const OutBuffers buffers;
   int next_buffer = 0;
-  OutFragment held[HELD_SUBTILES + 1];
+  OutFragment<Out> held[HELD_SUBTILES + 1];
   WorkTile held_work;
   int stored = HELD_SUBTILES;
 
@@ -69,28 +78,41 @@ class SmemStore : public EpilogueOp {
   DEVICE void store_held(int count) {
     if (stored >= min(count, HELD_SUBTILES)) return;
     UNROLL for (int i = 0; i < HELD_SUBTILES; ++i)
-      if (stored <= i && i < count) store_fragment(held[i], subtile_of(held_work, FIRST_HELD + i), 0);
+      if (stored <= i && i < count)
+        store_fragment(held[i], FIRST_HELD + i, subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
     stored = count;
   }
 
-  DEVICE void store_fragment(const OutFragment& fragment, const Subtile& subtile, int output) {
+  // Where the buffers hold an input, the first output replaces it, and a warp overwrites only what it has read.
+  // Each further output takes the buffer through which the output before it left for the subtile before.
+  template <int PLACE> DEVICE int free_buffer(int index) {
+    if constexpr (BUFFERS_HOLD_INPUT && STORED > 1) {
+      if constexpr (PLACE > 0) buffers.wait_until_free<STORED>();
+      return buffers.at(FIRST_INPUT_BUFFER + index - PLACE);
+    }
     const int buffer = buffers.at(next_buffer);
     next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
-    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();  // else a warp overwrites only what it has read
+    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();
+    return buffer;
+  }
+
+  template <class T, class Output>
+  DEVICE void store_fragment(const OutFragment<T>& fragment, int index, const Subtile& subtile, Output output) {
+    const int buffer = free_buffer<Output::PLACE>(index);
     fill(buffer, fragment, subtile);
     if constexpr (OUT_ALIGNED) fence_proxy_async();
     warpgroup_sync(buffers.owner);
     const bool crosses_group_end = Scheduler::RAGGED_M && subtile.m + subtile.rows > subtile.m_end;
-    if (!OUT_ALIGNED || crosses_group_end) copy_out(buffer, subtile, params.out[output]);
-    else if (buffers.leads && elect_one_lane()) store_boxes(buffer, subtile, params.out_maps[output]);
+    if (!OUT_ALIGNED || crosses_group_end) copy_out(buffer, subtile, output.of(params, subtile.sibling));
+    else if (buffers.leads && elect_one_lane()) store_boxes<T>(buffer, subtile, params.out_maps[output.slot(subtile.sibling)]);
     if (buffers.leads) tma_store_commit();
   }
 
-  static DEVICE void fill(int buffer, const OutFragment& fragment, const Subtile& subtile) {
+  template <class T> static DEVICE void fill(int buffer, const OutFragment<T>& fragment, const Subtile& subtile) {
     const int thread = warpgroup_thread();
-    if constexpr (OutFragment::PAIRED) {
+    if constexpr (OutFragment<T>::PAIRED) {
       UNROLL for (int v = 0; v < SUBTILE_VALUES; v += 8) {
-        const u32 row = OutBuffers::matrix_row(buffer, v);
+        const u32 row = OutBuffers::matrix_row<T>(buffer, v);
         const u32* pairs = fragment.pairs + v / 2;
         if (v + 8 <= subtile.values) stmatrix<SWAP_AB>(row, pairs[0], pairs[1], pairs[2], pairs[3]);
         else if (v < subtile.values) stmatrix<SWAP_AB>(row, pairs[0], pairs[1]);
@@ -98,24 +120,25 @@ class SmemStore : public EpilogueOp {
     } else {
       UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v)
         if (v < subtile.values)
-          OutBuffers::element(buffer, thread_m(thread) + value_m(v), thread_n(thread) + value_n(v)) = fragment.element(v);
+          OutBuffers::element<T>(buffer, thread_m(thread) + value_m(v), thread_n(thread) + value_n(v)) = fragment.element(v);
     }
   }
 
-  static DEVICE void store_boxes(int buffer, const Subtile& subtile, const TensorMap& map) {
-    UNROLL for (int m = 0; m < SUBTILE_M; m += BOX_M)
-      UNROLL for (int n = 0; n < SUBTILE_N; n += BOX_N)
+  template <class T> static DEVICE void store_boxes(int buffer, const Subtile& subtile, const TensorMap& map) {
+    using Layout = BufferLayout<sizeof(T)>;
+    UNROLL for (int m = 0; m < SUBTILE_M; m += Layout::BOX_M)
+      UNROLL for (int n = 0; n < SUBTILE_N; n += Layout::BOX_N)
         if (m < subtile.rows && n < subtile.cols)
-          tma_store(shared_address(buffer + buffer_offset(m, n)), map, subtile.n + n, subtile.m + m, subtile.layer);
+          tma_store(shared_address(buffer + Layout::offset(m, n)), map, subtile.n + n, subtile.m + m, subtile.layer);
   }
 
   // For what TMA cannot write: unaligned rows, and a subtile that crosses the end of its group.
-  static DEVICE void copy_out(int buffer, const Subtile& subtile, const Matrix<Out>& out) {
+  template <class T> static DEVICE void copy_out(int buffer, const Subtile& subtile, const Matrix<T>& out) {
     constexpr int LANES = SUBTILE_N > 32 ? 64 : 32, ROWS_AT_ONCE = 128 / LANES;
     const int n = warpgroup_thread() % LANES, first = warpgroup_thread() / LANES;
     const int rows = n < min(subtile.cols, subtile.n_end - subtile.n) ? min(subtile.rows, subtile.m_end - subtile.m) : 0;
-    Out* target = &out.at(subtile.layer, subtile.m + first, subtile.n + n);
+    T* target = &out.at(subtile.layer, subtile.m + first, subtile.n + n);
     _Pragma("unroll 8") for (int m = 0; m < SUBTILE_M; m += ROWS_AT_ONCE, target += ROWS_AT_ONCE * out.row_stride)
-      store_if(first + m < rows, target, OutBuffers::element(buffer, first + m, n % SUBTILE_N));
+      store_if(first + m < rows, target, OutBuffers::element<T>(buffer, first + m, n % SUBTILE_N));
   }
 };

@@ -1,10 +1,13 @@
 """Stores results through output buffers in shared memory, by TMA if the output is aligned."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from math import gcd
+from typing import NamedTuple
 
-from tilewright.kernels.cuda import constants, index_function
+from tilewright.kernels.common.epilogue.precision import stored_dtypes
+from tilewright.kernels.cuda import constants, index_function, struct, swizzle_function
+from tilewright.kernels.operands import stored_slots
 from tilewright.kernels.params import TENSOR_MAP, Param
 from tilewright.kernels.plan import TensorMap
 from tilewright.kernels.signature import Signature
@@ -21,6 +24,13 @@ MAX_BUFFERS = 4
 HOLDING_REGISTERS = 8  # for the place of the held subtiles' tile
 
 
+class BufferLayout(NamedTuple):
+    """Of a subtile in a buffer, for elements of one size."""
+
+    box: tuple[int, int]
+    smem: SharedTile
+
+
 class SmemStore(EpilogueOp):
     device_type = "SmemStore"
 
@@ -33,49 +43,58 @@ class SmemStore(EpilogueOp):
         super().__init__(subtiles.tile)
         self._subtiles, self._holds_input, stores = subtiles, holds_input, subtiles.stores
         fitting = spare_bytes // self.tile.config.consumers // subtiles.bytes
-        self._buffers = stores if holds_input else min(MAX_BUFFERS, stores, fitting)
-        out_dtype = self.tile.signature.out_dtype
-        self._subtile_registers = subtiles.values // (2 if out_dtype.bits == 16 else 1)
+        self._buffers = subtiles.input_buffers if holds_input else min(MAX_BUFFERS, stores, fitting)
+        dtypes = stored_dtypes(self.tile.signature)
+        self._subtile_registers = subtiles.values // (2 if dtypes[0].bits == 16 else 1)
         self._held = max(
             0, min(stores - self._buffers, (spare_registers - HOLDING_REGISTERS) // self._subtile_registers)
         )
-        # A TMA box divides every subtile, an atom's short last one too.
-        atom = self.tile.tiling.atom
-        box_m, box_n = self.tile.swapped(atom.rows, gcd(subtiles.cols, atom.cols))
-        self._box = box_m, gcd(box_n, BANK_ROW_BYTES // out_dtype.bytes)
-        self._smem = shared_tile(*subtiles.extents, out_dtype.bytes, out_dtype.size_bytes(self._box[1]), True)
+        self._layouts = {dtype.bytes: _layout(subtiles, dtype.bytes) for dtype in dtypes}
 
     def fit_rules(self) -> Rules:
-        yield self._smem.span_bytes >= MIN_SPAN_BYTES, "an instruction is too narrow for a store through shared memory"
+        is_wide_enough = all(it.smem.span_bytes >= MIN_SPAN_BYTES for it in self._layouts.values())
+        yield is_wide_enough, "an instruction is too narrow for a store through shared memory"
         yield self._buffers > 0, "the stages leave no shared memory for the store"
 
     def buffers(self) -> Iterable[Buffer]:
-        yield Buffer("out_buffers", self.tile.config.consumers * self._buffers * self._smem.bytes, SWIZZLE_ALIGNMENT)
+        size_bytes = self.tile.config.consumers * self._buffers * self._subtiles.bytes
+        yield Buffer("out_buffers", size_bytes, SWIZZLE_ALIGNMENT)
 
     def held_registers(self) -> int:
         return self._held * self._subtile_registers
 
     def params(self) -> Declared:
-        yield Param("out_maps", TENSOR_MAP.array(self.tile.signature.epilogue.outputs), self._maps)
+        yield Param("out_maps", TENSOR_MAP.array(len(stored_slots(self.tile.signature))), self._maps)
 
     def definitions(self) -> str:
-        buffers = constants(BUFFERS=self._buffers, BUFFER_BYTES=self._smem.bytes, BUFFERS_HOLD_INPUT=self._holds_input)
-        stores = constants(HELD_SUBTILES=self._held, BOX_M=self._box[0], BOX_N=self._box[1])
-        return buffers + stores + _buffer_maps(self._smem) + _copy_maps(self.tile.config.swap)
-
-    def _maps(self, call: Call) -> list[TensorMap | None]:
-        signature, swizzle_bytes = self.tile.signature, self._smem.span_bytes
-        return [
-            out.tensor_map(self._box, swizzle_bytes) if signature.out_aligned else None
-            for out in outputs(call, signature)
+        pieces = [
+            constants(BUFFERS=self._buffers, BUFFER_BYTES=self._subtiles.bytes, BUFFERS_HOLD_INPUT=self._holds_input),
+            constants(HELD_SUBTILES=self._held),
+            "template <int ELEMENT_BYTES> struct BufferLayout;\n",
+            *(_layout_struct(*entry) for entry in self._layouts.items()),
+            _copy_maps(self.tile.config.swap),
         ]
+        return "".join(pieces)
+
+    def _maps(self, call: Call) -> Iterator[TensorMap | None]:
+        for out in outputs(call, self.tile.signature):
+            box, smem = self._layouts[out.dtype.bytes]
+            yield out.tensor_map(box, smem.span_bytes) if self.tile.signature.out_aligned else None
+
+
+def _layout(subtiles: Subtiles, element_bytes: int) -> BufferLayout:
+    """A TMA box divides every subtile, an atom's short last one too."""
+    atom = subtiles.tile.tiling.atom
+    box_m, box_n = subtiles.tile.swapped(atom.rows, gcd(subtiles.cols, atom.cols))
+    box_n = gcd(box_n, BANK_ROW_BYTES // element_bytes)
+    return BufferLayout((box_m, box_n), shared_tile(*subtiles.extents, element_bytes, box_n * element_bytes, True))
 
 
 @cache
-def _buffer_maps(smem: SharedTile) -> str:
-    swizzled = f"x ^ (x >> {smem.swizzle.shift} & {2**smem.swizzle.bits - 1 << smem.swizzle.base})"
-    swizzle = f"static constexpr DEVICE int buffer_swizzle(int x) {{ return {swizzled}; }}\n"
-    return index_function("buffer_offset", m=smem.layout[0], n=smem.layout[1]) + swizzle
+def _layout_struct(element_bytes: int, layout: BufferLayout) -> str:
+    (box_m, box_n), smem = layout
+    members = constants(BOX_M=box_m, BOX_N=box_n) + index_function("offset", m=smem.layout[0], n=smem.layout[1])
+    return "template <> " + struct(f"BufferLayout<{element_bytes}>", members + swizzle_function(smem.swizzle))
 
 
 @cache

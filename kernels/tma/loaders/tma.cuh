@@ -3,7 +3,7 @@ template <class Operand> struct TmaLoader : Loader {
   using Multicast = typename Operand::Multicast;
 
   static DEVICE void prefetch_tensor_maps(const Params& params) {
-    UNROLL for (int plane = 0; plane < Operand::MAPS; ++plane) prefetch_tensor_map(Operand::maps(params)[plane]);
+    UNROLL for (int map = 0; map < Operand::MAPS; ++map) prefetch_tensor_map(Operand::maps(params)[map]);
   }
 
   static DEVICE void issue(const Params& params, const WorkTile& work, u32 stage, int k_tile) {
@@ -33,10 +33,10 @@ template <class Operand> struct TmaLoader : Loader {
     const int first_row = Operand::ALONG_M ? work.m : work.n, batch = work.batch;
     UNROLL for (int box = 0; box < Operand::BOXES; ++box) {
       const int box_row = Operand::box_row(box), box_k = Operand::box_k(box);
-      const int plane = box_row / Operand::PLANE_ROWS;
+      const int map = box_row / Operand::PLANE_ROWS + (Operand::ALONG_M ? 0 : work.sibling);  // a gate has no siblings
       const int row = first_row + box_row % Operand::PLANE_ROWS, k = k_tile * TILE_K + box_k;
-      visit(box, Operand::offset(box_row, box_k), Operand::maps(params)[plane], Operand::K_MAJOR ? k : row,
-            Operand::K_MAJOR ? row : k, batch * Operand::batched(params)[plane]);
+      visit(box, Operand::offset(box_row, box_k), Operand::maps(params)[map], Operand::K_MAJOR ? k : row,
+            Operand::K_MAJOR ? row : k, batch * Operand::batched(params)[map]);
     }
   }
 };

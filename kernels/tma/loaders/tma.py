@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 from tilewright.kernels.common.repack import MAX_REPACKED_BYTES, Copy
 from tilewright.kernels.cuda import constants, index_function, struct
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import B_SLOTS
+from tilewright.kernels.operands import b_slots
 from tilewright.kernels.params import INT, TENSOR_MAP, Param
 from tilewright.kernels.plan import TensorMap
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Major, Problem
@@ -22,7 +22,7 @@ MIN_SHARED_BOX_LINES = 64  # a multicast group takes smaller tiles in turn rathe
 
 
 class Operand(NamedTuple):
-    slots: tuple[str, ...]  # one for each plane
+    slots: tuple[str, ...]  # one for each plane or sibling
     dtype: DType
     major: Major
     aligned: bool
@@ -35,7 +35,7 @@ class TmaLoader(Loader):
     def operand(cls, it: Problem | Signature) -> Operand:
         if cls.axis == 0:
             return Operand(("a",), it.dtype, it.a_major, it.a_aligned)
-        return Operand(B_SLOTS[: it.planes], it.b_dtype, it.b_major, it.b_aligned)
+        return Operand(tuple(b_slots(it)), it.b_dtype, it.b_major, it.b_aligned)
 
     @classmethod
     def repacked(cls, problem: Problem, signature: Signature) -> list[DType]:
@@ -77,7 +77,7 @@ class TmaLoader(Loader):
         return self.smem.bytes * self._loaded_lines(call) // _box_lines(*self._boxing())
 
     def definitions(self) -> str:
-        return _operand_struct(self.name, *self._boxing())
+        return _operand_struct(self.name, len(self.operand(self.tile.signature).slots), *self._boxing())
 
     def _boxing(self) -> tuple[SharedTile, int, int]:
         """The tile, its planes, and the CTAs that load it together."""
@@ -120,12 +120,12 @@ def _box_lines(smem: SharedTile, planes: int, members: int) -> int:
 
 
 @cache
-def _operand_struct(name: str, smem: SharedTile, planes: int, members: int) -> str:
+def _operand_struct(name: str, maps: int, smem: SharedTile, planes: int, members: int) -> str:
     lines = _box_lines(smem, planes, members)
     box_rows, box_ks = smem.box_origins(lines)
     pieces = [
         constants(Multicast=f"Multicast{name.upper()}", ALONG_M=name == "a", K_MAJOR=smem.row_major),
-        constants(MAPS=planes, PLANE_ROWS=smem.rows // planes, BOXES=_boxes(smem, lines)),
+        constants(MAPS=maps, PLANE_ROWS=smem.rows // planes, BOXES=_boxes(smem, lines)),
         index_function("offset", row=smem.layout[0], k=smem.layout[1]),
         index_function("box_row", box=box_rows),
         index_function("box_k", box=box_ks),

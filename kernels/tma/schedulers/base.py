@@ -1,5 +1,8 @@
 """What schedulers share: how many tiles and clusters there are, and the order of tiles in bands."""
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 
 from tilewright.kernels.gpu import Gpu
@@ -36,7 +39,8 @@ class Scheduler(Part):
         Slices give each SM at most two tiles, which bounds the workspace whatever M is.
         """
         tiles_m = ceil_div(problem.m, c.tile_m * c.cluster_m)
-        tiles_n = ceil_div(problem.n, c.tile_n // problem.planes * c.cluster_n)
+        tile_n = c.tile_n // problem.planes
+        tiles_n = ceil_div(reduce(add, [ceil_div(n, tile_n) for n in problem.widths]), c.cluster_n)
         tiles = cls.tile_rows(tiles_m, problem) * tiles_n
         slices = np.maximum(1, np.minimum(c.slices, 2 * gpu.sm_count // (tiles * c.cluster_m * c.cluster_n)))
         return tiles_m, tiles_n, tiles * slices, slices

@@ -29,8 +29,9 @@ class GroupedMScheduler : public TileScheduler {
 
   static DEVICE void write_outside_tiles(const Params& params) {
     if (!params.zero_tail) return;
-    UNROLL for (int output = 0; output < OUTPUTS; ++output)
-      zero_rows_past_groups<OUT_ALIGNED>(params.out[output], params.m, params.n, params.offsets, params.groups, blockIdx.x, gridDim.x);
+    for_each_stored([&](auto output) {
+      zero_rows_past_groups<OUT_ALIGNED>(output.of(params, 0), params.m, params.n, params.offsets, params.groups, blockIdx.x, gridDim.x);
+    });
   }
 
  private:

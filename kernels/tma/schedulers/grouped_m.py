@@ -23,6 +23,10 @@ class GroupedMScheduler(Scheduler):
     ragged_m = True
 
     @classmethod
+    def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
+        yield not signature.epilogue.reductions, "it has no reductions with groups"
+
+    @classmethod
     def config_rules(cls, c: TmaConfig, signature: Signature) -> Rules:
         yield not c.stream_k, "the host cannot stream tiles that it cannot count"
 

@@ -27,7 +27,9 @@ _RESULT_BYTES = 96  # a cublasLtMatmulHeuristicResult_t, which begins with its a
 
 
 def takes(problem: Problem) -> bool:
-    plain = problem.epilogue == IDENTITY and problem.grouping is Grouping.NONE and problem.k > 0
+    plain = (
+        problem.epilogue == IDENTITY and problem.grouping is Grouping.NONE and problem.k > 0 and not problem.siblings
+    )
     is_half = problem.dtype in (DType.BF16, DType.FP16) and not problem.weight_format
     return plain and is_half and problem.out_dtype in (problem.dtype, DType.FP32)
 

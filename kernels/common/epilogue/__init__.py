@@ -1,0 +1,1 @@
+"""The device side of an epilogue, which both families share."""

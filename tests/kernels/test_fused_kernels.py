@@ -1,0 +1,90 @@
+"""Siblings, dtypes, reductions and pairs under each kind of schedule, on shapes that end inside a tile."""
+
+import pytest
+from harness import CUBINS, check
+
+from tilewright.kernels.epilogue.program import Program
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.hopper.config import HopperConfig
+from tilewright.kernels.hopper.family import FAMILY
+from tilewright.kernels.problem import Grouping, Problem
+
+DECODE = {"tile_m": 16, "tile_n": 64, "tile_k": 64, "stages": 3, "swap": True, "direct_store": True}
+MEDIUM = {"tile_m": 64, "tile_n": 80, "tile_k": 64, "stages": 3}
+LARGE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 3, "consumers": 2}
+SWAPPED = LARGE | {"tile_m": 104, "swap": True}
+IN_TURNS = SWAPPED | {"pingpong": True}
+
+PROGRAMS = {
+    "plain": ";;acc0",
+    "bias": "row:bf16,number:fp64;add acc0 in0,mul t0 in1;t1",
+    "dtypes": "matrix:bf16;add acc0 in0,to_fp32 t0,to_e4m3 t0,mul t0 32.0,to_int8 t3,to_fp16 acc0;t0,t1,t2,t4,t5",
+    "before norm": "matrix:bf16,row:bf16;add acc0 in0,mul t0 in1,mul t0 t0,partial_sums t2;t0,t1,t3",
+    "after norm": "matrix:fp32;total in0,rsqrt t0,mul acc0 t1;t2",
+    "gate after norm": "gated;matrix:fp32;total in0,rsqrt t0,mul acc0 t1,mul acc1 t1,silu t2,mul t4 t3;t2,t3,t5",
+    # Every element is negative, so a zero from past an edge would win a maximum.
+    "statistics": ";sub acc0 32.0,row_sum t0,column_sum t0,row_max t0,column_max t0,to_bf16 t4;t1,t2,t3,t5",
+    "logsumexp": ";to_bf16 acc0,row_logsumexp t0,column_logsumexp t0;t0,t1,t2",
+    "indices": ";row_index,column_index,mul t0 512.0,add t1 t2,add t3 acc0,to_fp32 t4;t5",
+    "exact sums": ";to_int32 acc0,row_sum t0,to_int32 t1;t2",
+    "masked": "matrix:int8,matrix:fp32;where in0 acc0 0.0,add t0 in1,to_bf16 t1;t2",
+    "gate's gradient": "matrix:bf16,matrix:bf16;mul acc0 in0,sigmoid in1,mul acc0 t1,column_sum t0;t0,t2,t3",
+}
+
+
+def rotary(distance):
+    """Of a product that is normalised and has a bias."""
+    steps = (
+        f"total in0,mul acc0 t0,add t1 in1,rotate_half t2 {distance}.0,repeat in2 {2 * distance}.0,mul t3 t4,add t5 t2"
+    )
+    return f"matrix:fp32,row:bf16,matrix:bf16;{steps};t6"
+
+
+def fused(program, m=152, n=200, k=136, **rest):
+    n = sum(rest.get("siblings", [n]))
+    return Problem.of(m, n, k, epilogue=Program.parse(PROGRAMS.get(program, program)), **rest)
+
+
+QKV = (264, 72, 8)
+CASES = {
+    "siblings": (fused("plain", siblings=QKV), LARGE | {"tile_n": 208, "stages": 5, "cluster_n": 2}),
+    "siblings, split": (fused("bias", 20, siblings=QKV), DECODE | {"cluster_k": 2, "prefetch": 2}),
+    "siblings, streamed and repacked": (fused("bias", k=201, siblings=(83, 7, 160, 1)), MEDIUM | {"stream_k": 3}),
+    "siblings that reduce": (fused("logsumexp", siblings=QKV, b_major="n"), LARGE | {"cluster_m": 2}),
+    "dtypes": (fused("dtypes", n=208), LARGE),
+    "dtypes, direct and unaligned": (fused("dtypes", 20, 83), DECODE),
+    "dtypes of groups": (fused("dtypes", n=208, batch=3, grouping=Grouping.M), MEDIUM | {"tile_n": 96}),
+    "before norm": (fused("before norm"), LARGE | {"stream_k": 2}),
+    "before norm, in turns": (fused("before norm", 300), IN_TURNS),
+    "before norm, split": (fused("before norm", 20), DECODE | {"cluster_k": 3}),
+    "after norm": (fused("after norm", k=4200), LARGE | {"tile_n": 256, "cluster_m": 2}),
+    "after norm, in turns": (fused("after norm", 300, batch=2), IN_TURNS),
+    "after norm, split": (fused("after norm", 20), DECODE | {"cluster_k": 2}),
+    "gate after norm": (fused("gate after norm", 20), DECODE | {"tile_n": 128}),
+    "statistics": (fused("statistics", 131, 203, batch=2), MEDIUM | {"cluster_k": 2}),
+    "statistics, swapped": (fused("statistics", 131, 203), SWAPPED | {"stream_k": 2}),
+    "statistics, split": (fused("statistics", 5, 4500), DECODE | {"tile_m": 8, "cluster_k": 2}),
+    "logsumexp, swapped": (fused("logsumexp"), IN_TURNS),
+    "indices": (fused("indices"), SWAPPED),
+    "exact sums": (fused("exact sums", k=144, dtype="int8"), LARGE | {"tile_k": 128}),
+    "gate's gradient": (fused("gate's gradient", b_major="n"), LARGE | {"pingpong": True}),
+    "a mask and a wide input": (fused("masked", 131, 203), SWAPPED | {"stream_k": 2}),
+    "rotary": (fused(rotary(64), siblings=(256, 128, 128)), IN_TURNS),
+    "rotary, split": (fused(rotary(64), 5, siblings=(256, 128, 128)), DECODE | {"tile_n": 128, "cluster_k": 2}),
+    "rotary, heads of 80": (fused(rotary(40), n=240), MEDIUM),
+    "neighbours": (fused(rotary(1)), MEDIUM),
+    "neighbours in other lanes": (fused(rotary(1), 20), DECODE),
+    "pairs in other lanes": (fused(rotary(4)), LARGE),
+}
+
+
+def test_every_pinned_kernel_builds():
+    """The emulator would run one that spills, which the tests on a card refuse."""
+    kernels = (FAMILY.kernels(HopperConfig(**knobs), problem, H100) for problem, knobs in CASES.values())
+    assert CUBINS.build(kernel for some in kernels for kernel in some) == {}
+
+
+@pytest.mark.parametrize(("problem", "knobs"), CASES.values(), ids=CASES)
+def test_a_fused_kernel_is_right(card, problem, knobs):
+    """On few SMs, so that CTAs take several tiles."""
+    check(HopperConfig(**knobs), problem, card, sm_limit=4)
