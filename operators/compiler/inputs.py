@@ -122,7 +122,7 @@ class Inputs:
         product, editor, own = self._product, self._editor, _padded(tensor, frame)
         if value(tensor).dtype not in pointwise.DTYPES or value(tensor).device != value(product.node).device:
             raise Unfit(f"one operand is {value(tensor).dtype} on {value(tensor).device.type}")
-        if editor.to_hoist(tensor, self._anchor) is None:
+        if (hoisted := editor.to_hoist(tensor, self._anchor)) is None:
             raise Unfit("one operand is not ready when the product runs")
         varies = tuple(axis for axis in frame.axes if not same(own[axis], 1))
         found, split = Input(tensor, (1,) * len(product.rows), 1, frame, varies), frame.split(product.n)
@@ -131,7 +131,7 @@ class Inputs:
             found.rows, found.cols, found.is_matrix = product.rows, product.n, True
             rows, cols = split or ((), varies)
             is_direct = frame.is_dense(tensor, cols) and frame.is_dense(tensor, rows, innermost=False)
-            found.is_ready = is_direct and is_in_memory(tensor)
+            found.is_ready = is_direct and is_in_memory(tensor) and all(map(is_view, hoisted))
         elif varies:
             cols = tuple(axis for axis in varies if split and axis in split[1])
             if not split or cols != frame.axes[len(frame.axes) - len(cols) :]:

@@ -1,6 +1,7 @@
 """The back end on small functions: what it fuses, what it must leave alone, and how it meets the rest of torch."""
 
 import copy
+import random
 import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -113,6 +114,54 @@ def test_a_rewritten_function_gives_the_same(name):
     found, expected = rewritten(function, force=True)(*ours), function(*theirs)
     torch.testing.assert_close((found, ours), (expected, theirs), rtol=1e-4, atol=1e-4)
     assert launches() == fused
+
+
+def random_function(rng):
+    """Of products, views, broadcasts and sums, with several results. It comes with its operands."""
+    operands = [torch.randn(12, 16), *(torch.randn(16, 24) / 4 for _ in range(3))]
+    steps, values = [], [operands[0] @ weight for weight in operands[1:]]
+    for _ in range(10):
+        place = rng.choice([-1, -1, rng.randrange(len(values))]) % len(values)
+        shape = values[place].shape
+        others = [other for other, each in enumerate(values) if each.shape == shape]
+        broadcast = [rng.choice([extent, extent, 1]) for extent in shape][rng.randrange(len(shape)) :]
+        operands.append(torch.randn(broadcast[::-1]).permute(*reversed(range(len(broadcast)))))
+        operands[-1] = rng.choice([operands[-1], operands[-1].contiguous()])
+        order, axis = rng.sample(range(len(shape)), len(shape)), rng.randrange(len(shape))
+        extents = rng.choice([(3, 4, 24), (12, 3, 8), (3, 4, 3, 8), (1, 12, 1, 24), (6, 48), (24, 12), (12, 24)])
+        step = rng.choice(
+            [
+                lambda x, y, given, extents=extents: x.reshape(extents),
+                lambda x, y, given, extents=extents: x.reshape(extents) * 2,
+                lambda x, y, given, order=order: x.permute(order),
+                lambda x, y, given, axis=axis: x + x.sum(axis, keepdim=True) / 8,
+                lambda x, y, given: x * given,
+                lambda x, y, given: x + given.tanh() * y,
+                lambda x, y, given: torch.where(given > 0, x.sigmoid(), y),
+                lambda x, y, given: x.contiguous() - y,
+            ]
+        )
+        steps.append((step, place, rng.choice(others)))
+        values.append(step(values[place], values[steps[-1][2]], operands[-1]))
+    returned = [len(values) - 1, *rng.sample(range(len(values) - 1), 2)]
+
+    def function(a, *rest):
+        found = [a @ weight for weight in rest[:3]]
+        for (step, one, other), given in zip(steps, rest[3:], strict=True):
+            found.append(step(found[one], found[other], given))
+        return [found[place] for place in returned]
+
+    return function, operands
+
+
+def test_random_functions_keep_their_values(level):
+    fused = 0
+    for seed in range(level.pick(12, 300, 3000)):
+        function, operands = random_function(random.Random(seed))
+        found, expected = rewritten(function, force=True)(*operands), function(*operands)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, msg=lambda text, seed=seed: f"{seed}: {text}")
+        fused += ops.fusion_report().count("pointwise")
+    assert fused >= 5
 
 
 @pytest.mark.parametrize("name", ["inputs", "gate", "rotary", "norm", "batch"])
