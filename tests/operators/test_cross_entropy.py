@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import tilewright.operators as ops
+from tilewright import tuner
 from tilewright.operators.cross_entropy import carry, chunks, custom_op, products
 
 BF16, FP16, FP64 = torch.bfloat16, torch.float16, torch.float64
@@ -157,6 +158,45 @@ def test_the_error_is_no_more_than_torch_s(kind, dtype, count):
     torchs = errors(unfused, given, of_loss=of_loss)
     assert ours[0] <= 1.1 * torchs[0] + 1e-4
     assert (ours[1:] <= 1.1 * torchs[1:]).all(), ours / torchs
+
+
+@pytest.mark.parametrize("every_term", [False, True])
+def test_our_kernels_take_every_step_with_ragged_edges(device, kernels_only, every_term):
+    x, weight, bias, target = operands(70, 301, 64, BF16, device)
+    target[::7] = -100
+    bias[128:256] = -30 if every_term else -torch.inf  # whole tiles
+    target[(target >= 128) & (target < 256)] = 300
+    class_weight, keywords = (bias.abs().sqrt(), {"label_smoothing": 0.1}) if every_term else (None, {})
+    ours = with_class_weight(in_chunks_of(24), class_weight)
+    found = results(ours, x, weight, bias, target, wanted=(True, True, every_term), **keywords)
+    torchs = with_class_weight(unfused, None if class_weight is None else class_weight.double())
+    exact = results(torchs, x.double(), weight.double(), bias.double(), target, **keywords)
+    for each, truth in zip(found, exact, strict=False):
+        assert torch.dist(each.double(), truth) < 2**-7 * truth.norm()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_its_inputs_bit_for_bit():
+    x, weight, bias, target = operands(4096, 5001, 64, BF16)
+    x.requires_grad_()
+    weight.requires_grad_()
+
+    def step():
+        return torch.autograd.grad(ops.linear_cross_entropy(x, weight, target, linear_bias=bias), (x, weight))
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    target.copy_(target.flip(0))
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
+
+
+def test_a_recording_on_the_meta_device_has_the_products_of_a_chunk():
+    with tuner.record() as workload:
+        results(ops.linear_cross_entropy, *operands(2048, 2048, 64, BF16, "meta"))
+    shapes = {(each.m, each.n, each.k) for each in workload.problems}
+    assert shapes == {(1024, 2048, 64), (1024, 2048, 8), (1024, 64, 2048), (2048, 64, 1024)}
 
 
 def test_a_rare_class_keeps_its_digits_beside_a_common_one():
