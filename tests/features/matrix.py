@@ -23,7 +23,11 @@ class Feature(Enum):
     BATCH = "batches and broadcasting"
     EMPTY_K = "K = 0"
     EPILOGUE = "epilogues: scales, `c`, bias, activations and your own"
-    TWO_OUTPUTS = "a second output"
+    TWO_OUTPUTS = "several outputs"
+    OWN_DTYPES = "outputs with their own dtypes"
+    REDUCTIONS = "reductions along rows and columns, and indices"
+    PAIRS = "pairs of columns, such as rotary embeddings"
+    SIBLINGS = "sibling products"
     GATED = "gated products"
     BLOCK_SCALES = "FP8 block scales"
     GROUPS_M = "groups along M"
@@ -43,6 +47,10 @@ LACKS = {
     },
     FamilyName.PORTABLE: {
         Feature.BLOCK_SCALES: "its main loop does not apply them",
+        Feature.OWN_DTYPES: "its store has one element type",
+        Feature.REDUCTIONS: "its epilogue sees one element at a time",
+        Feature.PAIRS: "its epilogue sees one element at a time",
+        Feature.SIBLINGS: "its tiles all belong to one product",
         Feature.SPLIT_K: "one CTA sums the whole of K",
     },
 }

@@ -12,7 +12,7 @@ from harness import Case, compiled_sample
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue import math
 from tilewright.kernels.epilogue.function import epilogue
-from tilewright.kernels.epilogue.program import NUMBER, Input, InputKind
+from tilewright.kernels.epilogue.program import NUMBER, Input, InputKind, Program
 from tilewright.kernels.epilogue.trace import trace
 from tilewright.kernels.family import GENERATED
 from tilewright.kernels.operands import Strides
@@ -116,6 +116,23 @@ def test_an_epilogue_with_every_kind_of_input_and_two_outputs(check):
     }
     recipe = every_kind_of_input(**dict.fromkeys(inputs, 0.0)).recipe
     check(ragged(72, batch=2, epilogue=trace(inputs=tuple(inputs.values()), user=recipe).program))
+
+
+@uses(Feature.OWN_DTYPES, Feature.TWO_OUTPUTS)
+def test_outputs_with_their_own_dtypes(check):
+    check(ragged(epilogue=Program.parse("matrix:fp16;add acc0 in0,to_fp32 t0,to_e5m2 t0,to_fp16 acc0;t0,t1,t2,t3")))
+
+
+@uses(Feature.REDUCTIONS)
+def test_reductions(check):
+    steps = "total in0,row_index,mul acc0 t0,add t2 t1,partial_sums t3,column_max t3,row_logsumexp t2"
+    check(ragged(epilogue=Program.parse(f"matrix:fp32;{steps};t3,t4,t5,t6")))
+
+
+@uses(Feature.SIBLINGS, Feature.PAIRS)
+def test_siblings_with_pairs(check):
+    program = Program.parse("matrix:bf16;rotate_half acc0 8.0,repeat in0 16.0,mul t0 t1,add t2 acc0;t3")
+    check(ragged(siblings=(112, 48, 16), epilogue=program))
 
 
 @uses(Feature.GATED)

@@ -1,13 +1,15 @@
 """Siblings, dtypes, reductions and pairs under each kind of schedule, on shapes that end inside a tile."""
 
 import pytest
-from harness import CUBINS, check
+import torch
+from harness import CUBINS, Case, check
 
 from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.problem import Grouping, Problem
+from tilewright.kernels.tma.epilogue.reducer import Reducer
 
 DECODE = {"tile_m": 16, "tile_n": 64, "tile_k": 64, "stages": 3, "swap": True, "direct_store": True}
 MEDIUM = {"tile_m": 64, "tile_n": 80, "tile_k": 64, "stages": 3}
@@ -78,13 +80,45 @@ CASES = {
 }
 
 
-def test_every_pinned_kernel_builds():
-    """The emulator would run one that spills, which the tests on a card refuse."""
-    kernels = (FAMILY.kernels(HopperConfig(**knobs), problem, H100) for problem, knobs in CASES.values())
-    assert CUBINS.build(kernel for some in kernels for kernel in some) == {}
-
-
 @pytest.mark.parametrize(("problem", "knobs"), CASES.values(), ids=CASES)
 def test_a_fused_kernel_is_right(card, problem, knobs):
     """On few SMs, so that CTAs take several tiles."""
     check(HopperConfig(**knobs), problem, card, sm_limit=4)
+
+
+@pytest.mark.parametrize("name", ["before norm, in turns", "rotary", "gate's gradient"])
+def test_the_heaviest_kernels_keep_to_their_registers(name):
+    """The emulator would run one that spills, which the tests on a card refuse."""
+    problem, knobs = CASES[name]
+    assert CUBINS.build(FAMILY.kernels(HopperConfig(**knobs), problem, H100)) == {}
+
+
+def test_a_staged_input_may_be_the_output(card):
+    problem, knobs = CASES["before norm, in turns"]
+    Case(problem, card, in_place="in0").check(HopperConfig(**knobs))
+
+
+def test_an_overlap_would_count_elements_twice(emulator, monkeypatch):
+    problem, knobs = CASES["statistics"]
+    monkeypatch.setattr(Reducer, "allows_overlap", lambda schedule, signature: (True, True))
+    with pytest.raises(AssertionError, match="is wrong"):
+        check(HopperConfig(**knobs), problem, emulator)
+
+
+def test_batch_invariant_configs_add_a_row_in_one_order(card):
+    problem = fused("matrix:fp32;total in0,div acc0 t0,sin t1,partial_sums t2,row_sum t2;t3,t4", 24, 600, 1000)
+    case, configs = Case(problem, card), [HopperConfig(**knobs) for knobs in (DECODE, IN_TURNS, MEDIUM)]
+    decode, in_turns, unswapped = (case.run(config) for config in configs)
+    assert [config.why_batch_variant(problem.epilogue) is None for config in configs] == [True, True, False]
+    assert all(map(torch.equal, decode, in_turns))
+    assert decode[0].equal(unswapped[0]) and not decode[1].equal(unswapped[1])
+
+
+@pytest.mark.parametrize("head_size", [2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256])
+def test_an_untuned_call_has_a_kernel_for_usual_heads(head_size):
+    assert FAMILY.why_unsupported(fused(rotary(head_size // 2), n=3 * head_size), H100) is None
+
+
+@pytest.mark.parametrize("distance", [3, 20, 256])
+def test_pairs_that_no_warp_holds_are_refused(distance):
+    assert "within a warp" in FAMILY.why_unsupported(fused(rotary(distance), n=8 * distance), H100)
