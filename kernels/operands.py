@@ -109,6 +109,11 @@ def b_slots(problem: Problem | Signature) -> list[str]:
     return _of_siblings(B_SLOTS[: problem.planes], problem)
 
 
+def b_owners(problem: Problem) -> dict[str, Problem]:
+    """By the slot of each B, the problem without siblings that it belongs to."""
+    return dict(zip(b_slots(problem), problem.split() * problem.planes, strict=True))
+
+
 def out_slots(problem: Problem | Signature) -> list[str]:
     """Sibling by sibling."""
     return _of_siblings(OUT_SLOTS[: problem.epilogue.outputs], problem)

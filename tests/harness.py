@@ -19,7 +19,7 @@ from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
 from tilewright.kernels.errors import CompileError, UnsupportedError
 from tilewright.kernels.hopper.parts import select
-from tilewright.kernels.operands import b_slots, operands, out_slots, stored_slots, typical_placement
+from tilewright.kernels.operands import b_owners, b_slots, operands, out_slots, stored_slots, typical_placement
 from tilewright.kernels.plan import Address, Launch, Plan
 from tilewright.kernels.problem import Grouping, Precision
 from tilewright.kernels.runtime.cache import CubinCache
@@ -213,7 +213,7 @@ class Case:
         if slot == "offsets":
             return torch.tensor(self._ends)
         if slot in b_slots(p) and p.weight_format:
-            return draw_packed(p, shape[0], self._generator)
+            return draw_packed(b_owners(p)[slot], shape[0], self._generator)
         if slot != "a" and slot not in b_slots(p):  # scales and an epilogue's inputs: safe to divide by
             return torch.randint(4, 21, shape, generator=self._generator) / 8
         a_range, b_range = _FP8_RANGES if p.dtype.is_fp8 else _RANGES.get(p.dtype, _HALF_RANGES)

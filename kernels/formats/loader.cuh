@@ -6,8 +6,8 @@ static_assert(STRIPS * STAGE_BLOCKS * BLOCK_BYTES == B_BLOCKS_BYTES);
 DEVICE int block_at(u32 stage, int strip, int block) { return b_blocks_at(stage) + (strip * STAGE_BLOCKS + block) * BLOCK_BYTES; }
 
 DEVICE const u8* strip_address(const Params& params, const WorkTile& work, int plane, int strip) {
-  const Matrix<const u8>& b = params.b[plane];
-  const u32 row = min(int(u32(work.n) / STRIP_ROWS) + strip, params.last_strip) * STRIP_ROWS;
+  const Matrix<const u8>& b = params.b[plane + work.sibling];
+  const u32 row = min(int(u32(work.n) / STRIP_ROWS) + strip, params.last_strips[work.sibling]) * STRIP_ROWS;
   return b.data + work.batch * b.batch_stride + u64(row) * u32(b.row_stride);
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.formats.decoder import format_of
-from tilewright.kernels.operands import B_SLOTS
+from tilewright.kernels.operands import b_owners, b_slots
 from tilewright.kernels.params import INT, Param, matrix
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Major, Problem
 from tilewright.kernels.signature import Signature
@@ -39,7 +39,7 @@ class PackedLoader(Loader):
     def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
         from tilewright.kernels.formats.packing import values_of_slot  # it imports torch
 
-        return {slot: values_of_slot(problem, tensors[slot]).double() for slot in B_SLOTS[: problem.planes]}
+        return {slot: values_of_slot(own, tensors[slot]).double() for slot, own in b_owners(problem).items()}
 
     @property
     def _stage_bytes(self) -> int:
@@ -52,9 +52,11 @@ class PackedLoader(Loader):
         return self._stage_bytes
 
     def params(self) -> Declared:
-        slots = B_SLOTS[: self.tile.signature.planes]
+        slots, siblings = b_slots(self.tile.signature), self.tile.signature.sibling_count
         yield Param("b", matrix("const u8").array(len(slots)), lambda call: [_rows(call, slot) for slot in slots])
-        yield Param("last_strip", INT, lambda call: ceil_div(call.problem.n, STRIP_ROWS) - 1)
+        yield Param(
+            "last_strips", INT.array(siblings), lambda call: [(n - 1) // STRIP_ROWS for n in call.problem.widths]
+        )
         yield Param("last_block", INT, lambda call: ceil_div(call.problem.k, BLOCK_DEPTH) - 1)
 
     def definitions(self) -> str:

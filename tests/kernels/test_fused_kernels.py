@@ -10,6 +10,7 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.problem import Grouping, Problem
 from tilewright.kernels.tma.epilogue.reducer import Reducer
+from tilewright.kernels.weight_format import WeightFormat
 
 DECODE = {"tile_m": 16, "tile_n": 64, "tile_k": 64, "stages": 3, "swap": True, "direct_store": True}
 MEDIUM = {"tile_m": 64, "tile_n": 80, "tile_k": 64, "stages": 3}
@@ -48,11 +49,13 @@ def fused(program, m=152, n=200, k=136, **rest):
 
 
 QKV = (264, 72, 8)
+INT4 = WeightFormat.parse("int4-g128")
 CASES = {
     "siblings": (fused("plain", siblings=QKV), LARGE | {"tile_n": 208, "stages": 5, "cluster_n": 2}),
     "siblings, split": (fused("bias", 20, siblings=QKV), DECODE | {"cluster_k": 2, "prefetch": 2}),
     "siblings, streamed and repacked": (fused("bias", k=201, siblings=(83, 7, 160, 1)), MEDIUM | {"stream_k": 3}),
     "siblings that reduce": (fused("logsumexp", siblings=QKV, b_major="n"), LARGE | {"cluster_m": 2}),
+    "quantised siblings": (fused("after norm", 20, k=512, siblings=QKV, weight_format=INT4), DECODE | {"tile_k": 128}),
     "dtypes": (fused("dtypes", n=208), LARGE),
     "dtypes, direct and unaligned": (fused("dtypes", 20, 83), DECODE),
     "dtypes of groups": (fused("dtypes", n=208, batch=3, grouping=Grouping.M), MEDIUM | {"tile_n": 96}),

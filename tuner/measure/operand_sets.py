@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import TensorSpec, b_slots, operands, out_slots
+from tilewright.kernels.operands import TensorSpec, b_owners, b_slots, operands, out_slots
 from tilewright.kernels.problem import Problem
 from tilewright.operators.tensors import torch_dtype
 from tilewright.results.routing import group_ends
@@ -94,7 +94,8 @@ class OperandSets:
             elements[:, : self.problem.batch] = torch.tensor(group_ends(self.problem), device=device)
         elif slot in b_slots(self.problem) and self.problem.weight_format:
             packed = [
-                draw_packed(self.problem, deviations(self.problem)[1], self._generator) for _ in range(operand.shape[0])
+                draw_packed(b_owners(self.problem)[slot], deviations(self.problem)[1], self._generator)
+                for _ in range(operand.shape[0])
             ]
             elements[:, : operand.bytes] = torch.stack(packed).flatten()
         elif slot not in self.out_slots:

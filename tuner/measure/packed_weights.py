@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.formats.packing import Unpacked, dequantize, pack, scale_dtype, values_of_slot
-from tilewright.kernels.operands import B_SLOTS
+from tilewright.kernels.operands import b_owners
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.weight_format import Encoding
 from tilewright.operators.tensors import torch_dtype
@@ -45,6 +45,6 @@ def unquantised(problem: Problem, slots: dict[str, Any]) -> tuple[Problem, dict[
     """The same product with a plain weight. Any other problem stays as it is."""
     if not problem.weight_format:
         return problem, slots
-    dtype, planes = torch_dtype(problem.dtype), B_SLOTS[: problem.planes]
+    dtype, owners = torch_dtype(problem.dtype), b_owners(problem).items()
     plain = replace(problem, weight_format=None, b_aligned=problem.a_aligned)
-    return plain, slots | {slot: values_of_slot(problem, slots[slot]).to(dtype) for slot in planes}
+    return plain, slots | {slot: values_of_slot(own, slots[slot]).to(dtype) for slot, own in owners}

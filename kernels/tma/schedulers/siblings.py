@@ -21,7 +21,6 @@ class Siblings(Part):
         program = signature.epilogue
         each_bytes = B_BYTES + OUTPUT_BYTES * program.outputs + INPUT_BYTES * len(program.inputs)
         yield signature.sibling_count * each_bytes <= SIBLINGS_BYTES, "the siblings have too many inputs and outputs"
-        yield not signature.weight_format, "it has no siblings with quantised weights"
         yield problem.n <= MAX_EXTENT // 2, "the siblings are too wide"
 
     @classmethod
