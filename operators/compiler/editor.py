@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from tilewright.operators.compiler import inductor
 from tilewright.operators.compiler.nodes import aten, is_generated, is_tensor, value
+from tilewright.operators.quantized.custom_op import dequantize
 
 MOST_HOISTED = 96  # nodes, for one input of an epilogue
 
@@ -104,6 +105,8 @@ def _may_move(node: Node) -> bool:
         return False
     if not isinstance(node.target, inductor.OpOverload):
         return node.target is getitem or isinstance(value(node), torch.SymInt)
+    if node.target is dequantize:  # it stands for a packed weight
+        return True
     is_pure = not inductor.is_mutating(node.target) and torch.Tag.nondeterministic_seeded not in node.target.tags
     if not is_pure or value(node) is None or node.target.namespace not in ("aten", "prims"):
         return False

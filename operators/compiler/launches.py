@@ -25,6 +25,7 @@ from tilewright.operators.compiler.pointwise import Formula
 from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.region import Member
+from tilewright.operators.quantized import graphs
 from tilewright.operators.tensors import DTYPES, uses_tf32
 
 _TENSOR = InputType(InputKind.MATRIX, DTYPES[torch.float32])  # a call's program need not know more
@@ -86,9 +87,8 @@ def problem_of(
     values: list[Any] = [_view(tensor) for tensor in (products[0].a, *(product.b for product in products))]
     values += [each if isinstance(each, float) else _dense_view(each) for each in inputs]
     try:
-        return make_problem(
-            operator.kind_of(program, len(products), len(inputs)).with_values(values), uses_tf32()
-        ).problem
+        args = operator.kind_of(program, len(products), len(inputs)).with_values(values)
+        return graphs.as_posed(make_problem(args, uses_tf32()).problem, [product.b for product in products])
     except TilewrightError as error:
         raise Unfit(str(error)) from None
 

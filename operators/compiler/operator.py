@@ -58,6 +58,15 @@ def arguments(program: str, weights: int, values: Sequence[fx.Node | float]) -> 
     return tensors, json.dumps([program, weights, len(values) - 1 - weights, numbers, has_symbols])
 
 
+def as_gemm(node: fx.Node) -> list[Any] | None:
+    """The arguments of `tilewright::gemm` for a call of this operator."""
+    if node.target is not fused:
+        return None
+    kind, numbers, _ = _parsed(node.args[1])
+    labels = list(map(kind.label, range(len(kind.roles))))
+    return [node.args[0], [number for _, number in numbers] or None, labels, kind.program, False, None, "", ""]
+
+
 @lru_cache(maxsize=4096)
 def _parsed(text: str) -> _Call:
     program, weights, inputs, numbers, has_symbols = json.loads(text)

@@ -12,15 +12,19 @@ from tilewright.operators.compiler import estimates, inductor, report
 from tilewright.operators.compiler.editor import Editor
 from tilewright.operators.compiler.launches import Launch, problem_of
 from tilewright.operators.compiler.nodes import FLOATS, Unfit, is_tensor, name_of, same, value
+from tilewright.operators.compiler.operator import as_gemm
 from tilewright.operators.compiler.planner import Planner
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.report import Entry
 from tilewright.operators.compiler.stacked import unstack
+from tilewright.operators.quantized import graphs
 
 
 def rewrite(graph: fx.Graph, policy: Policy) -> None:
+    graphs.expose(graph)
     _Rewriter(graph, policy).run()
+    graphs.fold(graph, as_gemm)
 
 
 class _Rewriter:

@@ -1,9 +1,11 @@
 """Quantised weights under torch.compile, and in the graphs that a back end sees."""
 
+import copy
 from operator import getitem
 
 import pytest
 import torch
+from rewriting import error, rewritten, samples, tiny_model
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
@@ -111,3 +113,22 @@ def test_another_weight_of_the_same_shape_is_no_stale_hit():
     for format in ("int8", "fp8"):  # their tensors have the same shapes and dtypes
         weight = ops.quantize(dense, format)
         assert torch.equal(compiled(x, weight), F.linear(x, weight) + weight.dequantize()[:, 0])
+
+
+@pytest.mark.parametrize("keywords", [{"format": "int4", "group_size": 32}, {"format": "fp8", "activations": "fp8"}])
+def test_our_back_end_fuses_a_quantised_decoder(keywords):
+    model, found = ops.quantize(tiny_model("qwen2", intermediate_size=128).bfloat16(), **keywords), []
+    tokens = samples(model)["input_ids"]
+    with torch.no_grad():
+        logits = rewritten(model, found, force=True)(tokens, use_cache=False).logits
+        assert error(logits, copy.deepcopy(model).to(torch.float32)(tokens).logits) < 0.02
+    assert [ops.fusion_report().count(kind) for kind in ("siblings", "gate", "norm")] == [1, 1, 4]
+    assert targets(found[0]) == ["quantized_gemm"] * 4
+
+
+def test_our_back_end_trains_through_a_quantised_decoder():
+    model, found = ops.quantize(tiny_model("llama", intermediate_size=128), "int8"), []
+    inputs, embedding = samples(model), model.get_input_embeddings().weight
+    fused, exact = (torch.autograd.grad(run(**inputs).loss, embedding)[0] for run in (rewritten(model, found), model))
+    assert error(fused, exact) < 1e-4
+    assert (targets(found[0]).count("dequantize"), targets(found[1]).count("dequantize")) == (0, 7)
