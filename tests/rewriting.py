@@ -51,6 +51,7 @@ def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
         fold_groups(module, Policy(**policy), "")
         return traced(module, inputs)
 
+    backend.__name__ = "tilewright"  # which a recording lets compile
     return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
 

@@ -23,7 +23,7 @@ GraphPass = Callable[[fx.Graph], None]
 
 
 class Backend:
-    __name__ = "tilewright"
+    __name__ = inductor.NAME
 
     def __call__(
         self,
@@ -38,6 +38,8 @@ class Backend:
         policy = _in_force(Policy.from_options(options), patches)
         devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
         cards = sorted(str(estimates.card_for(device)) for device in devices)
+        if torch.device("meta") in devices:  # Inductor would take the whole graph for a constant, and leave no product
+            patches["joint_graph_constant_folding"] = False
         key = (_version(), repr(policy), *cards, uses_tf32())
         passes: dict[str, GraphPass] = {inductor.LAST_PASS: partial(rewrite, policy=policy)}
         if policy.allows(Kind.POINTWISE):

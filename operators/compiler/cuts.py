@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
+from torch import fx
+
 from tilewright.kernels.epilogue.program import MAX_OUTPUTS
 from tilewright.operators.compiler.inductor import hint
 from tilewright.operators.compiler.inputs import Input
-from tilewright.operators.compiler.nodes import is_generated, value
+from tilewright.operators.compiler.nodes import aten, before_reshapes, is_generated, value
 from tilewright.operators.compiler.norms import Norm
 from tilewright.operators.compiler.policy import Kind
+from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.region import Member, Region
 
 # What a kernel of Inductor's costs an H100 between two of ours, whose dependent launches it keeps apart.
@@ -42,10 +45,16 @@ class Cutter:
         self._members = [*(member for member in region.members if member.call not in replaced), *added]
         self._least = frozenset(region.roots).union(*(member.lineage for member in added))
         readers = region.outside_readers(replaced)
-        self._read = {member for member, users in readers.items() if any(map(is_generated, users))}
-        self._stored = {member for member, users in readers.items() if not all(map(is_generated, users))}
+        self._read = {member for member, users in readers.items() if any(map(self._is_inductors, users))}
+        self._stored = {member for member, users in readers.items() if not all(map(self._is_inductors, users))}
         self._stored.update(added, (member for member in self._members if member.is_reduction))
         self._elements = prod(hint(extent) or 1 for extent in value(region.products[0].node).shape)
+
+    def _is_inductors(self, reader: fx.Node) -> bool:
+        """The sum of a residual and a later product will be that product's epilogue."""
+        others = [each for each in reader.all_input_nodes if each not in self._region.aliases]
+        is_residual = reader.target is aten.add.Tensor and any(Product.of(before_reshapes(each)) for each in others)
+        return is_generated(reader) and not is_residual
 
     def least(self) -> Cut:
         """Only the products. Those can always be stored."""
@@ -75,10 +84,10 @@ class Cutter:
         if not 0 < len(outputs) <= MAX_OUTPUTS or not all(member.is_storable for member in outputs):
             return None
         inputs = {each for member in outputs for each in member.term.inputs}
-        copied = [each for each in inputs if not each.is_ready]
+        copied = [each for each in inputs if each.takes_launch or not each.is_stored]
         rest_bytes = _bytes(read) + _bytes(self._stored.intersection(rest)) + OPERATION_BYTES * len(rest)
         rest_bytes += _input_bytes({each for member in rest for each in _own_inputs(member)}) + 2 * _input_bytes(copied)
-        rest_us = LAUNCH_US * (bool(read) + bool(copied)) + self.moving_us(rest_bytes)
+        rest_us = LAUNCH_US * (bool(read) + any(each.takes_launch for each in copied)) + self.moving_us(rest_bytes)
         own_us = EPILOGUE_SHARE * self.moving_us(_bytes(outputs) + _input_bytes(inputs))
         return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm)
 

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import eval_frame
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as autograd_config
 from torch._inductor import config, cudagraph_trees, lowering
@@ -19,6 +21,7 @@ from torch.fx import GraphModule, Node
 __all__ = ["CustomGraphPass", "OpOverload", "get_hash_for_files", "stable_topological_sort"]
 
 aten = torch.ops.aten
+NAME = "tilewright"
 LAST_PASS = "post_grad_custom_post_pass"  # it follows Inductor's own patterns, so what it leaves alone keeps those
 JOINT_PASS = "joint_custom_post_pass"
 UNSAFE_VIEW = aten._unsafe_view.default
@@ -45,18 +48,28 @@ def reset_cuda_graphs() -> None:
 
 
 @contextmanager
-def without_cuda_graphs() -> Iterator[None]:
-    """Inductor's compiled graphs make their calls one by one, as they do where a CUDA graph cannot be used."""
+def showing_every_call() -> Iterator[None]:
+    """What our back end compiles runs without CUDA graphs, and any other compiled function runs eagerly."""
+    usual_callback = eval_frame._callback_from_stance
+
+    def callback_for(callback: Any) -> Any:
+        return callback if _is_ours(callback) else usual_callback(callback)
 
     def run(manager: Any, inputs: list[Any], function: Any) -> Any:
-        return manager.ids_to_funcs[function].model(inputs)
+        return manager.ids_to_funcs[function].model(inputs)  # as where a CUDA graph cannot be used
 
-    manager = cudagraph_trees.CUDAGraphTreeManager
-    usual, manager._run = manager._run, run  # type: ignore[assignment, method-assign]
-    try:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(eval_frame, "_callback_from_stance", callback_for),
+        mock.patch.object(cudagraph_trees.CUDAGraphTreeManager, "_run", run),
+    ):
         yield
-    finally:
-        manager._run = usual  # type: ignore[method-assign]
+
+
+def _is_ours(callback: Any) -> bool:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return getattr(callback, "compiler_name", None) == NAME
 
 
 def has_memory_budget() -> bool:

@@ -41,7 +41,8 @@ class Input:
     frame: Frame | None = None  # to which it is broadcast. None if it is such a matrix already
     kept: tuple[int, ...] = ()  # the frame's axes that the matrix has
     is_matrix: bool = False  # it is as large as the product
-    is_ready: bool = True  # no kernel of Inductor's has to write it first
+    is_stored: bool = True  # even if no epilogue reads it
+    takes_launch: bool = False  # no earlier kernel of Inductor's can write it on its way
     leaf: Node = field(default_factory=lambda: Node("tensor"))
 
     def materialize(self, editor: Editor, anchor: fx.Node) -> fx.Node:
@@ -131,7 +132,8 @@ class Inputs:
             found.rows, found.cols, found.is_matrix = product.rows, product.n, True
             rows, cols = split or ((), varies)
             is_direct = frame.is_dense(tensor, cols) and frame.is_dense(tensor, rows, innermost=False)
-            found.is_ready = is_direct and is_in_memory(tensor) and all(map(is_view, hoisted))
+            found.is_stored = is_direct and is_in_memory(tensor)
+            found.takes_launch = not (is_direct and all(map(is_view, hoisted)))
         elif varies:
             cols = tuple(axis for axis in varies if split and axis in split[1])
             if not split or cols != frame.axes[len(frame.axes) - len(cols) :]:
@@ -139,7 +141,7 @@ class Inputs:
             found.cols = prod(frame.extents(cols))
             if cols != varies:
                 found.rows, found.kept = product.rows, (*split[0], *cols)
-                found.is_matrix, found.is_ready = cols == split[1], cols != split[1]
+                found.is_matrix = found.takes_launch = cols == split[1]
             if cols and cols != split[1]:
                 if not isinstance(found.cols, int):
                     raise Unfit("one operand repeats at a symbolic distance")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from operator import getitem
 from typing import Any, NamedTuple, Self
 
@@ -96,7 +97,16 @@ def problem_of(
 def _stored(member: Member, cut: Cut, formula: Formula | None = None) -> Formula:
     formula = member.term.formula if formula is None else formula
     usual = torch.float32 if member.is_reduction else cut.region.products[0].dtype
-    return formula if member.dtype is usual else node(f"to_{DTYPES[member.dtype]}", formula)
+    # A cast, even one that changes nothing, gets a kernel whose inputs are staged through shared memory.
+    matrices = {given for each in cut.outputs for given in each.term.inputs if given.is_matrix}
+    is_heavy = (
+        bool(matrices) and len(matrices) + len(cut.outputs) > 2 and not same(prod(cut.region.products[0].rows), 1)
+    )
+    return (
+        formula
+        if member.dtype is usual and not (is_heavy and member is cut.outputs[0])
+        else node(f"to_{DTYPES[member.dtype]}", formula)
+    )
 
 
 def _traced(cut: Cut, results: Sequence[Formula], flag: Node | None = None) -> _Traced:

@@ -28,10 +28,10 @@ def record() -> Iterator[Workload]:
 
     The tensors may be on any device, `meta` included. `workload.save(path)` writes a file for the commands.
     """
-    from tilewright.operators.compiler.inductor import without_cuda_graphs  # the commands do without Inductor
+    from tilewright.operators.compiler.inductor import showing_every_call  # the commands do without Inductor
 
     recorder = _Recorder()
-    with without_cuda_graphs(), counters.observing(recorder.see_ours), recorder:
+    with showing_every_call(), counters.observing(recorder.see_ours), recorder:
         yield recorder.workload
 
 
@@ -40,7 +40,7 @@ class _Recorder(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """A compiled function then runs as compiled, so that its fused products are the ones that are seen."""
+        """Or Dynamo would give up on a function for good, and our back end's fused products would not be seen."""
         return True
 
     def __init__(self) -> None:
