@@ -1,12 +1,18 @@
 // Rounds dense rows to e4m3, with one scale for each span: a whole row, or a block of one. A team of threads takes a span.
-struct alignas(16) Chunk { Element elements[CHUNK]; };
+constexpr int BITS = 8 * sizeof(Element), WORD_ELEMENTS = 32 / BITS;
+struct alignas(16) Chunk { u32 words[CHUNK / WORD_ELEMENTS]; };  // elements would take a register each
 struct alignas(CHUNK) Codes { u16 pairs[CHUNK / 2]; };
 
 extern __shared__ u32 warp_largest[];
 
-// Magnitudes order as their bits do, with NaN above all, so that it reaches the scale.
+template <class T = Element> DEVICE float value_of(u32 low_bits) {
+  if constexpr (sizeof(T) == 4) return __uint_as_float(low_bits);
+  else return widen(T{u16(low_bits)});
+}
+
+// Magnitudes order as their bits do, with NaN above all, so that it reaches the scale. They stand at the top of a word.
 DEVICE u32 largest_of(const Chunk chunk, u32 largest) {
-  UNROLL for (int i = 0; i < CHUNK; ++i) largest = max(largest, __float_as_uint(widen(chunk.elements[i])) & 0x7FFFFFFFu);
+  UNROLL for (int i = 0; i < CHUNK; ++i) largest = max(largest, chunk.words[i / WORD_ELEMENTS] << (i % WORD_ELEMENTS * BITS + 1));
   return largest;
 }
 
@@ -21,18 +27,18 @@ DEVICE u32 team_largest(u32 largest) {
   return largest;
 }
 
-DEVICE float scale_of(u32 largest) {
+DEVICE float scale_of(u32 at_the_top) {
+  const u32 largest = __float_as_uint(value_of(at_the_top >> (33 - BITS)));
   constexpr u32 LEAST = 27u << 23, INFINITE = 0x7F800000, MANTISSA = 0x7FFFFF;  // 2^-100 serves a span of zeros
   const float scale = __uint_as_float(max(largest, LEAST)) / 448.0f;
   return POWER_OF_TWO && largest < INFINITE ? __uint_as_float((__float_as_uint(scale) + MANTISSA) & INFINITE) : scale;
 }
 
 DEVICE Codes rounded(const Chunk chunk, float factor) {
+  const auto scaled = [&](int i) { return value_of(chunk.words[i / WORD_ELEMENTS] >> i % WORD_ELEMENTS * BITS) * factor; };
   Codes codes;
-  UNROLL for (int i = 0; i < CHUNK / 2; ++i) {
-    const float low = widen(chunk.elements[2 * i]) * factor, high = widen(chunk.elements[2 * i + 1]) * factor;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes.pairs[i]) : "f"(high), "f"(low));
-  }
+  UNROLL for (int i = 0; i < CHUNK / 2; ++i)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes.pairs[i]) : "f"(scaled(2 * i + 1)), "f"(scaled(2 * i)));
   return codes;
 }
 
