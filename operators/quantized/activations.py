@@ -7,8 +7,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
+from tilewright.kernels.arguments.shapes import result_shape
 from tilewright.kernels.arguments.views import dense_strides
 from tilewright.kernels.common import quantize
 from tilewright.kernels.epilogue.graph import Node, flatten, node
@@ -57,9 +59,9 @@ def stand_ins(args: GemmArgs) -> list[GemmArgs]:
     calls = []
     for each in args.split():
         if _needs_up(each):
-            calls.append(_product(each, made, 0, int, of_up=True))
-        up = [args.a.new_empty((*args.a.shape[:-1], each.b.shape[-1]))] if _needs_up(each) else []
-        calls.append(_product(each, (*made, *up), 0, int))
+            calls += _product(each, made, 0, int, of_up=True), _product(each, (*made, _blank_up(each)), 0, int)
+        else:
+            calls.append(_product(each, made, 0, int))
     return calls
 
 
@@ -80,10 +82,9 @@ def prepared(siblings: list[Describe], flat: Values, scales_of: Callable[[int], 
 
     def multiplier(describe: Describe) -> Launch:
         values = (*flat, new_codes(), new_scales())
-        if not _needs_up(describe(flat)):
+        if not _needs_up(own := describe(flat)):
             return launch_of(describe, values)
-        up = launch_of(describe, values, of_up=True)
-        gate = launch_of(describe, (*values, up(*values)))
+        up, gate = launch_of(describe, values, of_up=True), launch_of(describe, (*values, _blank_up(own)))
         return lambda *values: gate(*values, up(*values))
 
     first, *others = map(multiplier, siblings)
@@ -107,6 +108,10 @@ def _by_block(args: GemmArgs) -> bool:
 def _needs_up(args: GemmArgs) -> bool:
     """Block scales go with one product, so a gate's epilogue reads the other's result."""
     return _by_block(args) and args.roles.count(Role.B) == 2
+
+
+def _blank_up(args: GemmArgs) -> Tensor:
+    return args.a.new_empty(result_shape(args))
 
 
 def _quantizing(args: GemmArgs) -> quantize.Quantizing:

@@ -83,7 +83,7 @@ OPERATORS[custom_op.operator] = quantized_op.call
 OPERATORS[aten.dequantize.self] = values_of
 
 
-def _multiplied(a: Tensor, b: Tensor, offsets: Tensor | None = None, **like_gemm: Any) -> Tensor | None:
+def multiplied(a: Tensor, b: Tensor, offsets: Tensor | None = None, **like_gemm: Any) -> Tensor | None:
     if type(a) is QuantizedWeight or type(b) is not QuantizedWeight or a.is_nested or a.layout is not torch.strided:
         return None
     call_key, values = split_keywords(a, b, offsets=offsets, **like_gemm)
@@ -94,19 +94,19 @@ def _multiplied(a: Tensor, b: Tensor, offsets: Tensor | None = None, **like_gemm
         return args.present(custom_op.call(args, options=""), values)  # a graph follows the options of each run
 
 
-OPERATORS[aten.mm.default] = OPERATORS[aten.bmm.default] = _multiplied
+OPERATORS[aten.mm.default] = OPERATORS[aten.bmm.default] = multiplied
 
 
 @_handles(OPERATORS, aten.addmm.default)
 def _addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
     if type(c) is QuantizedWeight:
         return None
-    return _multiplied(a, b, alpha=alpha, **({"bias": c} if beta == 1 else {"c": c, "beta": beta}))
+    return multiplied(a, b, alpha=alpha, **({"bias": c} if beta == 1 else {"c": c, "beta": beta}))
 
 
 @_handles(OPERATORS, aten._grouped_mm.default)
 def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
-    return _multiplied(a, b, offs, bias=bias, out_dtype=out_dtype)
+    return multiplied(a, b, offs, bias=bias, out_dtype=out_dtype)
 
 
 def _view(weight: QuantizedWeight, header: Header, parts: Sequence[Tensor]) -> QuantizedWeight:
@@ -171,7 +171,9 @@ def _converted(weight: QuantizedWeight, dtype: Any = None, device: Any = None, *
     if (dtype := dtype or weight.dtype) not in WEIGHT_DTYPES:
         return None
     is_real = type(weight._parts[0]) in PLAIN_TYPES  # packing reads values, which a traced weight lacks
-    return QuantizedWeight(*weight._held.to(dtype, device or weight.device, may_repack=is_real))
+    found = QuantizedWeight(*weight._held.to(dtype, device or weight.device, may_repack=is_real))
+    is_autocasts = dtype.itemsize < weight.dtype.itemsize  # which is made at every call, so it shares its tensors
+    return _clone(found) if found._parts[0] is weight._parts[0] and not is_autocasts else found
 
 
 @_handles(OPERATORS, aten.copy_.default)

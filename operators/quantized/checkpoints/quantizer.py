@@ -17,13 +17,15 @@ from tilewright.operators.quantized.checkpoints import files, placing
 from tilewright.operators.quantized.checkpoints.readers import OWN_NAMES, SUFFIXES
 from tilewright.operators.quantized.checkpoints.schemes import OUR_METHOD, read_scheme
 from tilewright.operators.quantized.held import Activations, Held
-from tilewright.operators.quantized.weight import QuantizedWeight
+from tilewright.operators.quantized.overloads import multiplied
+from tilewright.operators.quantized.weight import OPERATORS, QuantizedWeight
 
 _ROOM = "_tilewright_room_for_"  # begins the name of a buffer that stands for a weight while devices are chosen
 _UNUSED = r"\.(input|output|[kv])_(global_)?(scale|zero_point)(_ub)?$"  # static scales of activations
 
 # Under a name of its own, since `generate` replaces "grouped_mm" by products that would copy each token's experts.
 ALL_EXPERTS_FUNCTIONS.register(OUR_METHOD, grouped_mm_experts_forward)
+OPERATORS[torch.ops.transformers.grouped_mm_fallback.default] = multiplied  # its way when compiled, for all but bf16
 
 
 @register_quantization_config(OUR_METHOD)
@@ -105,10 +107,15 @@ class Quantizer(HfQuantizer):
         activations = stated if self._loading.activations is None else self._loading.activations
         return QuantizedWeight(*Held.of(plain, dtype, activations if plain.suits_fp8_activations else Activations("")))
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """Each weight keeps its own dtype by default, which peft may have changed from the config's."""
         for path, weight in list(model.named_parameters(remove_duplicate=False)):
             if type(weight) is QuantizedWeight:
-                setattr(*modules.owner(model, path), nn.Parameter(weight.dequantize().to(dtype).contiguous()))
+                values = weight.dequantize().to(dtype or weight.dtype).contiguous()
+                setattr(*modules.owner(model, path), nn.Parameter(values))
+        for each in model.modules():
+            if isinstance(each, PreTrainedModel):
+                self.remove_quantization_config(each)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:

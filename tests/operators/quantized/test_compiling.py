@@ -9,6 +9,7 @@ from rewriting import error, rewritten, samples, tiny_model
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
+from transformers import MixtralConfig, MixtralModel
 
 import tilewright.operators as ops
 from tilewright.kernels.epilogue.trace import trace
@@ -104,6 +105,19 @@ def test_a_compiled_backward_pass(block, name):
         for each in (torch.compile(block, backend=name, fullgraph=True), block)
     )
     torch.testing.assert_close(found, exact, rtol=0.03, atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed", "ignore:Dynamo detected")
+def test_compiled_experts_in_fp16_are_not_dequantised():
+    config = MixtralConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=8, vocab_size=8
+    )
+    block, seen = ops.quantize(MixtralModel(config).half(), "int8").layers[0].mlp, []
+    x = torch.randn(1, 5, 32, dtype=torch.float16)
+    with torch.no_grad():
+        compiled = torch.compile(block, backend=backend(lambda graph: seen.extend(targets(graph))), fullgraph=True)
+        torch.testing.assert_close(compiled(x), block(x))
+    assert seen == ["mm", "quantized_gemm", "quantized_gemm"]
 
 
 def test_another_weight_of_the_same_shape_is_no_stale_hit():

@@ -141,6 +141,13 @@ def test_a_weight_cannot_be_changed():
             change()
 
 
+def test_a_converted_weight_is_a_copy():
+    weight, other = (quantised("int8", 8, 32)[1] for _ in range(2))
+    values, copies = weight.dequantize(), (weight.to(copy=True), weight.float(), weight.clone())
+    assert torch.equal(weight.copy_(other).dequantize(), other.dequantize())
+    assert all(torch.equal(each.dequantize().bfloat16(), values) for each in copies)
+
+
 def quantised_model(name="int4-g32-zp"):
     model = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 8, bias=False)).bfloat16()
     return ops.quantize(model, *FORMATS[name][0], **FORMATS[name][1])
