@@ -1,10 +1,13 @@
-"""Loading a kernel that is no product."""
+"""The kernels of quantised layers that are no products."""
 
 from collections.abc import Callable, Sequence
 
+from tilewright.kernels.common.quantize import quantize_kernel
+from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import NotCompiledError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.plan import Kernel, Plan, Residency
+from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.executable import Executable
 from tilewright.operators import devices, settings
 
@@ -23,3 +26,14 @@ def bound(plan: Callable[[Gpu, Residency], Plan], slots: Sequence[str], index: i
         if not options.may_fall_back:
             raise
         return None
+
+
+def beside(problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:
+    """Those that a quantised layer may need around this product: to round its input, or for its backward pass."""
+    if problem.weight_format:
+        from tilewright.kernels.formats.dequantize import dequantize_kernel  # as in `decoding`
+
+        return (dequantize_kernel(problem.weight_format, problem.dtype, problem.dtype, gpu).kernel,)
+    if problem.dtype is not DType.E4M3 or problem.out_dtype.bits != 16:
+        return ()
+    return tuple(quantize_kernel(problem.out_dtype, problem.block_scaled, ue8m0, gpu).kernel for ue8m0 in (False, True))
