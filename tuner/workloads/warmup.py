@@ -10,6 +10,7 @@ from tilewright.kernels.plan import Kernel
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
 from tilewright.operators import dispatch, settings
+from tilewright.operators.quantized import helper_kernels
 
 Track = Callable[[Sequence, str], Iterable]  # shows the progress of a loop
 
@@ -56,7 +57,7 @@ def _kernels(problem: Problem, gpu: Gpu, options: settings.Options, flaws: dict[
     for choice in dispatch.choices(problem, gpu, options):
         kernels = family(choice.family).kernels(choice.config, problem, gpu) if choice.config else ()
         if not (flawed := [flaws[kernel] for kernel in kernels if kernel in flaws]):
-            return kernels
+            return kernels and (*kernels, *helper_kernels.beside(problem, gpu))
         reason = reason or flawed[0]
     dispatch.fallback(f"No kernel for {problem} could be compiled. {reason}", options)  # raises if torch may not run
     return ()

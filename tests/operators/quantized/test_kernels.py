@@ -12,11 +12,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright.operators as ops
+from tilewright import tuner
 from tilewright.kernels.common import quantize
 from tilewright.kernels.formats import packing
 from tilewright.kernels.weight_format import WeightFormat
+from tilewright.operators import settings
 from tilewright.operators.quantized import helper_kernels
 from tilewright.operators.tensors import DTYPES
+from tilewright.tuner.workloads.warmup import warm
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 INT4 = WeightFormat.parse("int4-g32-zp")
@@ -177,6 +180,25 @@ def test_block_scales_of_other_dtypes(device, draw, dtype):
     scales = {"scale_a": 2.0 ** (draw(24, 2) * 4), "scale_b": 2.0 ** (draw(2, 1) * 4)}
     exact = ops.gemm(a, b, **{name: each.float() for name, each in scales.items()})
     assert torch.equal(ops.gemm(a, b, **{name: each.to(dtype) for name, each in scales.items()}), exact)
+
+
+@gpu_only
+@pytest.mark.parametrize("keywords", [{"format": "int4"}, {"format": "fp8", "activations": "fp8"}], ids=str)
+def test_a_recording_warms_a_frozen_training_step(device, draw, card, grids, tmp_path, keywords):
+    x, weight = draw(16, 256).requires_grad_(), ops.quantize(draw(128, 256), **keywords)
+    gradient = draw(16, 128)
+
+    def step():
+        return torch.autograd.grad(F.linear(x, weight), x, gradient)[0]
+
+    with tuner.record() as workload:
+        exact = step()
+    with ops.options(home=tmp_path):
+        warm(workload.problems, card.gpu)
+        needed = {kernel for problem in workload.problems for kernel in helper_kernels.beside(problem, card.gpu)}
+        assert needed & {kernel for kernel, _ in grids} and all(kernel in settings.cubins() for kernel in needed)
+        with ops.options(frozen=True):
+            assert torch.equal(step(), exact)
 
 
 @gpu_only
