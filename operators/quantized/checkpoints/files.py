@@ -63,4 +63,4 @@ def _is_part_of_quantised(part: str, stored: Stored) -> bool:
     """Any that must not be dropped or cast. AWQ's scaled activations count, so that they are refused."""
     is_narrow = stored.dtype.startswith(("F8", "F4", "I8")) or (stored.dtype == "U8" and stored.key.endswith("weight"))
     is_matrix = part == "" and is_narrow and len(stored.shape) > 1
-    return is_matrix or part in ("qweight", "_packed", "_blocks") or stored.key.endswith(".act.scales")
+    return is_matrix or part in ("qweight", "_packed", "_blocks", "_scale_inv") or stored.key.endswith(".act.scales")

@@ -56,6 +56,7 @@ class Quantizer(HfQuantizer):
         self._loading = given if isinstance(given, Loading) else Loading({"quant_method": OUR_METHOD})
         self._targets: dict[str, placing.Target] = {}
         self._blanks: dict[str, Tensor] = {}
+        self._ties: dict[str, str] = {}  # from a parameter to the quantised one that it is tied to
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
@@ -71,17 +72,23 @@ class Quantizer(HfQuantizer):
         conversions = get_model_conversion_mapping(model, self._loading.key_mapping)
         self._targets = placing.targets(model, weights, None if are_ours else scheme, conversions)
         self._blanks = dict(model.named_parameters(remove_duplicate=False))
+        for path, source in list(model.all_tied_weights_keys.items()):
+            if path in self._targets:  # a head with codes of its own
+                del model.all_tied_weights_keys[path]
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            elif source in self._targets:
+                self._ties[path] = model.all_tied_weights_keys.pop(path)
+        for path in (*self._targets, *self._ties):
+            blank: Any = self._blanks[path].detach()
+            blank._is_hf_initialized = True
+            _replace(model, path, blank)  # no parameter, so transformers neither reads nor allocates it
         for path, target in self._targets.items():
             module, name = modules.owner(model, path)
-            blank = getattr(module, name).detach()
-            blank._is_hf_initialized = True
-            delattr(module, name)
-            setattr(module, name, blank)  # no parameter, so transformers neither reads nor allocates it
             size = sum(each.blank().nbytes for source in target.sources() for each in source.parts.values())
             room = torch.empty(size // target.share[1], dtype=torch.uint8, device="meta")
             module.register_buffer(_ROOM + name, room, persistent=False)
         endings = "|".join([*(rf"\.{name}" for name in OWN_NAMES), *SUFFIXES])
-        ours = [*(f"^{re.escape(path)}" for path in self._targets), f"({endings})$", _UNUSED]
+        ours = [*(f"^{re.escape(path)}" for path in (*self._targets, *self._ties)), f"({endings})$", _UNUSED]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -95,10 +102,11 @@ class Quantizer(HfQuantizer):
             delattr(module, _ROOM + name)
             weight = self._weight(target, self._blanks[path].dtype, device)
             rows = weight if modules.is_multiplied(module, name) else weight.dequantize()  # an embedding, say
-            delattr(module, name)
-            setattr(module, name, nn.Parameter(modules.as_rows(module, name, rows), requires_grad=False))
-        self._targets, self._blanks = {}, {}
-        model.tie_weights()
+            _replace(model, path, nn.Parameter(modules.as_rows(module, name, rows), requires_grad=False))
+        for path, source in self._ties.items():
+            _replace(model, path, model.get_parameter(source))
+        model.all_tied_weights_keys |= self._ties
+        self._targets, self._blanks, self._ties = {}, {}, {}
         adopt(model)
         return model
 
@@ -132,6 +140,12 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _replace(model: nn.Module, path: str, tensor: Tensor) -> None:
+    module, name = modules.owner(model, path)
+    delattr(module, name)
+    setattr(module, name, tensor)
 
 
 def adopt(root: nn.Module) -> None:

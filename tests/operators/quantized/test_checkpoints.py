@@ -216,6 +216,21 @@ def test_a_config_gives_the_problems_that_its_model_poses(write, name):
     assert set(recorded.problems) == set(read.only(["o", "router", "expert_gate_up", "expert_down"]).problems)
 
 
+@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
+def test_a_tied_weight_may_be_quantised(write, tmp_path, module):
+    parts, values = checkpoints.awq(48, 128)
+
+    def change(tensors):
+        tensors.pop(f"{module}.weight", None)
+        tensors.update({f"{module}.{name}": part for name, part in parts.items()})
+
+    model = ops.from_pretrained(write("llama", AWQ, change=change)[0])
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, ops.from_pretrained(tmp_path / "saved")):
+        assert torch.equal(each.lm_head.weight, values.bfloat16())
+        assert (each.lm_head.weight is each.model.embed_tokens.weight) == (module != "lm_head")
+
+
 def test_activations_can_be_chosen(write):
     packed, dense = write("llama", BLOCK_FP8)
     model = ops.from_pretrained(packed, activations=None)
