@@ -9,9 +9,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.core_model_loading import Chunk, Concatenate, Transpose, WeightConverter
 
 import tilewright.operators as ops
-from tilewright.operators.quantized.checkpoints import placing, readers, schemes
+from tilewright.operators.quantized.checkpoints import placing, quantizer, readers, schemes
 from tilewright.tuner.workloads.models import read_layers
 from tilewright.tuner.workloads.models.inspection import inspect_config
 from tilewright.tuner.workloads.recording import record
@@ -229,6 +230,26 @@ def test_a_tied_weight_may_be_quantised(write, tmp_path, module):
     for each in (model, ops.from_pretrained(tmp_path / "saved")):
         assert torch.equal(each.lm_head.weight, values.bfloat16())
         assert (each.lm_head.weight is each.model.embed_tokens.weight) == (module != "lm_head")
+
+
+def test_weights_are_cut_and_joined_as_transformers_says(write, monkeypatch):
+    conversions = [
+        WeightConverter("both.weight", ["gate_proj.weight", "up_proj.weight"], [Chunk(0)]),
+        WeightConverter(["top.weight", "bottom.weight"], "down_proj.weight", [Concatenate(0)]),
+    ]
+    monkeypatch.setattr(quantizer, "get_model_conversion_mapping", lambda *_: conversions)
+
+    def change(tensors):
+        for part in ("qweight", "qzeros", "scales"):
+            gate, up, down = (tensors.pop(f"{LAYER}.mlp.{name}_proj.{part}") for name in ("gate", "up", "down"))
+            pieces = zip(("both", "top", "bottom"), (torch.cat([gate, up], 1), *down.chunk(2, 1)), strict=True)
+            tensors.update({f"{LAYER}.mlp.{name}.{part}": piece for name, piece in pieces})
+
+    packed, dense = write("llama", AWQ, change=change)
+    assert_same_model(ops.from_pretrained(packed), dense)
+    conversions[0] = WeightConverter("both.weight", "up_proj.weight", [Transpose()])
+    with pytest.raises(ops.UnsupportedError, match="by Transpose"):
+        ops.from_pretrained(packed)
 
 
 def test_activations_can_be_chosen(write):
