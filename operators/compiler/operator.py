@@ -62,7 +62,7 @@ def as_gemm(node: fx.Node) -> list[Any] | None:
     """The arguments of `tilewright::gemm` for a call of this operator."""
     if node.target is not fused:
         return None
-    kind, numbers, _ = _parsed(node.args[1])
+    kind, numbers, _ = _parsed(str(node.args[1]))
     labels = list(map(kind.label, range(len(kind.roles))))
     return [node.args[0], [number for _, number in numbers] or None, labels, kind.program, False, None, "", ""]
 

@@ -56,7 +56,7 @@ def stand_ins(args: GemmArgs) -> list[GemmArgs]:
     """The FP8 products of a call, on tensors that have no values."""
     codes, scales = (args.a.new_empty_strided(*layout, dtype=dtype) for *layout, dtype in _layouts(args))
     made: Values = (codes, scales)
-    calls = []
+    calls: list[GemmArgs] = []
     for each in args.split():
         if _needs_up(each):
             calls += _product(each, made, 0, int, of_up=True), _product(each, (*made, _blank_up(each)), 0, int)
