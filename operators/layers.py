@@ -16,7 +16,7 @@ from torch.nn import functional as F  # TorchScript compiles torch's own `forwar
 
 from tilewright.kernels.arguments.keywords import CallKey
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError
-from tilewright.operators import call, counters, devices, dispatch, prepare, settings
+from tilewright.operators import call, counters, devices, dispatch, prepare, settings, torch_estimate
 from tilewright.operators.launch_cache import Launch, find, remember
 from tilewright.operators.settings import in_force, thread
 from tilewright.operators.substitute import leave_to_torch, substitute
@@ -35,8 +35,8 @@ from tilewright.operators.torch_internals import (
     without_function_modes,
 )
 
-# Autograd in Python costs a layer about 170 us of host time a step. Past this size the layer's products keep an H100
-# busy for several times as long, so that time is hidden.
+# Autograd in Python costs a layer about 170 us of host time a step. Our kernels save more than that only past this
+# size, and only where cuBLAS has no good kernel.
 LEAST_FLOPS_WITH_GRADIENTS = 2**38
 
 _MARK = "_tilewright_patched"
@@ -179,6 +179,8 @@ def _with_gradients(call_key: CallKey, values: tuple[Any, ...]) -> Launch:
         batched, index = prepare.locate(args, check(args))
     except (ArgumentError, ArgumentTypeError) as error:
         return leave_to_torch(str(error))
+    if settings.current().may_fall_back and torch_estimate.suits_cublas(batched.problem, native=True):
+        return leave_to_torch("Our kernels would save less than autograd in Python costs.")
     choice = next(dispatch.choices(batched.problem, devices.describe(index), settings.current(), native=True))
     return call.with_gradients(call_key, args, values) if choice.config else leave_to_torch(choice.reason)
 

@@ -17,7 +17,7 @@ _SHARPNESS = 3.4
 
 def why_torch_is_always_faster(family: FamilyName, problem: Problem, native: bool) -> str | None:
     """Whatever the family's config."""
-    if not _suits_cublas(problem, native):
+    if not suits_cublas(problem, native):
         return None
     if family is FamilyName.PORTABLE:
         return "No tuned kernel suits it, and cuBLAS is likely to beat an untuned portable kernel."
@@ -30,13 +30,13 @@ def why_torch_is_always_faster(family: FamilyName, problem: Problem, native: boo
 def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem, native: bool) -> str | None:
     if reason := why_torch_is_always_faster(config.family, problem, native):
         return reason
-    fitted = problem.dtype.bits == 16 and problem.grouping is Grouping.NONE and _suits_cublas(problem, native)
+    fitted = problem.dtype.bits == 16 and problem.grouping is Grouping.NONE and suits_cublas(problem, native)
     if fitted and predicted_us > MODEL_ERROR * (torch_us := expected_torch_us(problem)):
         return f"No tuned kernel suits it; we expect {torch_us:.1f} us of torch, and {predicted_us:.1f} us of our best."
     return None
 
 
-def _suits_cublas(problem: Problem, native: bool) -> bool:
+def suits_cublas(problem: Problem, native: bool) -> bool:
     """Whether torch needs just one of its good kernels: for its own operators, or a product with at most a bias."""
     program = problem.epilogue
     plain = [step.op for step in program.steps] in ([], ["add"]) and program.outputs == problem.sibling_count == 1

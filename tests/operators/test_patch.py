@@ -190,14 +190,16 @@ class TestByDefault:
             assert (layer(x) + layer(x)).dtype is torch.bfloat16
         assert sum(event.name == "aten::_to_copy" for event in profile.events()) == 1
 
-    def test_only_a_large_layer_trains_on_our_kernels(self, model, x, monkeypatch):
+    def test_only_a_large_unaligned_layer_trains_on_our_kernels(self, model, x, monkeypatch):
+        ops.patch(unaligned := nn.Linear(64, 47).to(x))
         ops.patch(model.requires_grad_())
         before = calls_by_torch()
-        assert "Addmm" in model[0](x).grad_fn.name() and calls_by_torch() == before + 1
-        monkeypatch.setattr(layers, "LEAST_FLOPS_WITH_GRADIENTS", 2 * 12 * 48 * 64)
+        assert "Addmm" in unaligned(x).grad_fn.name() and calls_by_torch() == before + 1
+        monkeypatch.setattr(layers, "LEAST_FLOPS_WITH_GRADIENTS", 2 * 12 * 47 * 64)
+        assert "Addmm" in model[0](x).grad_fn.name()
         with on_our_kernels(calls=2):
-            model[0](x[:12]).sum().backward()
-        assert_right(model[0].weight.grad, x[:12].double().sum(0).expand(48, 64))
+            unaligned(x[:12]).sum().backward()
+        assert_right(unaligned.weight.grad, x[:12].double().sum(0).expand(47, 64))
 
     def test_a_compiled_training_step_has_torchs_own_operators(self, model, x):
         graphs = []
