@@ -11,6 +11,7 @@ from torch import nn
 
 from tilewright.kernels.errors import ArgumentTypeError
 from tilewright.operators import layers
+from tilewright.operators.call import WEIGHT_TYPES
 from tilewright.operators.tensors import PLAIN_TYPES
 
 _LITTLE = 0.5  # a patch that misses more than this share of the weights in products says so
@@ -62,9 +63,7 @@ def patch(model: nn.Module) -> Patch:
             patched[name] = module
         elif any(each.dim() > 1 for each in module.parameters(recurse=False)):
             skipped[name] = reason
-            if not (
-                layers.is_marked(module) or isinstance(module, nn.Embedding | nn.EmbeddingBag) or _convolves(module)
-            ):
+            if not (_is_ours(module) or isinstance(module, nn.Embedding | nn.EmbeddingBag) or _convolves(module)):
                 missed.append(module)
     reached, total = _size(patched.values()), sum(map(_elements, model.parameters()))
     result = Patch(patched, skipped, reached / total if total else 0.0)
@@ -90,6 +89,11 @@ def _why_skip(module: nn.Module) -> str | None:
     ):
         return None
     return f"its weight is a {type(weight).__name__}, which multiplies in its own way"
+
+
+def _is_ours(module: nn.Module) -> bool:
+    """Whether its products reach our kernels without this patch."""
+    return layers.is_marked(module) or any(type(each) in WEIGHT_TYPES for each in module.parameters(recurse=False))
 
 
 def _convolves(module: nn.Module) -> bool:

@@ -249,3 +249,9 @@ def test_a_patch_tells_what_it_skipped_and_how_much_it_reaches():
 @pytest.mark.filterwarnings("error")
 def test_embeddings_and_lazy_layers_are_no_cause_for_a_warning():
     assert len(ops.patch(nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 4), nn.LazyLinear(2))).layers) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_we_quantised_is_no_cause_for_a_warning():
+    ops.quantize(model := nn.Sequential(nn.Linear(128, 64, dtype=torch.bfloat16)), "int8")
+    assert list(ops.patch(model).skipped) == ["0"]
