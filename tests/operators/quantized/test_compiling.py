@@ -9,10 +9,11 @@ from rewriting import error, rewritten, samples, tiny_model
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
-from transformers import MixtralConfig, MixtralModel
+from transformers import CompileConfig, MixtralConfig, MixtralModel
 
 import tilewright.operators as ops
 from tilewright.kernels.epilogue.trace import trace
+from tilewright.operators.compiler.backend import backend as our_backend
 from tilewright.operators.quantized import graphs
 
 aten, ours = torch.ops.aten, torch.ops.tilewright
@@ -146,3 +147,18 @@ def test_our_back_end_trains_through_a_quantised_decoder():
     fused, exact = (torch.autograd.grad(run(**inputs).loss, embedding)[0] for run in (rewritten(model, found), model))
     assert error(fused, exact) < 1e-4
     assert (targets(found[0]).count("dequantize"), targets(found[1]).count("dequantize")) == (0, 7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keywords", [{"format": "int4"}, {"format": "fp8", "group_size": 128, "activations": "fp8"}])
+def test_generate_compiles_a_quantised_decoder(keywords):
+    model = ops.quantize(tiny_model("qwen2", hidden_size=128, intermediate_size=256).bfloat16().cuda(), **keywords)
+    tokens, config = samples(model)["input_ids"], CompileConfig(backend=our_backend, fullgraph=True)
+    torch.compiler.reset()
+    ops.fusion_report(clear=True)
+    how = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(tokens, cache_implementation="static", compile_config=config, **how)
+    with torch.no_grad():
+        exact = model(found.sequences).logits[:, tokens.shape[1] - 1 : -1]
+    assert error(torch.stack(found.logits, 1), exact.float()) < (0.15 if "activations" in keywords else 0.03)
+    assert ops.fusion_report().count("gate") == 1

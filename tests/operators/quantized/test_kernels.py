@@ -59,6 +59,14 @@ def test_dequantising_gives_the_exact_values(device, format, dtype):
     assert torch.equal(pickle.loads(pickle.dumps(weight)).dequantize(), values.to(dtype))
 
 
+@gpu_only
+def test_dequantising_many_blocks_an_odd_depth_and_to_a_wider_dtype(device):
+    for shape in ((2, 70, 201), (130 if why_no_gpu() else 8200, 4096)):
+        weight, values = drawn(device, *shape)
+        assert torch.equal(weight.dequantize(), values.to(BF16))
+        assert torch.equal(weight.float().dequantize(), values.float())
+
+
 @pytest.mark.parametrize("reordered", [False, True])
 def test_a_layer_runs_on_the_decoding_kernel(device, draw, reordered):
     x, bias = draw(2, 3, 200), draw(72)
@@ -108,7 +116,8 @@ def rounded_rows(x, by_block, power_of_two=False):
     k = x.shape[-1]
     spans = F.pad(x.float(), (0, -k % 128)).unflatten(-1, (-1, 128)) if by_block else x.float()[..., None, :]
     scales = (spans.abs().amax(-1, keepdim=True).clamp(min=2.0**-100).double() / 448).float()
-    scales = scales.double().log2().ceil().exp2().float() if power_of_two else scales
+    if power_of_two:  # a GPU's log2 of a power of two is not exact
+        scales = scales.cpu().double().log2().ceil().exp2().float().to(x.device)
     return (spans * (1 / scales)).clamp(-448, 448).to(E4M3).flatten(-2)[..., :k], scales[..., 0]
 
 
@@ -121,7 +130,7 @@ def rounded_rows(x, by_block, power_of_two=False):
 )
 def test_activations_are_rounded_as_torch_would(device, dtype, k, by_block, power_of_two):
     x = torch.randn(5 if why_no_gpu() else 1501, k, device=device, dtype=dtype) * 3
-    x[1], x[2, -1], x[3, 7] = 0, 1000, torch.nan
+    x[1], x[2, -1], x[3, 7], x[4, 0] = 0, 1000, torch.nan, 448
     call = quantize.Quantizing(len(x), k, DTYPES[dtype], by_block, power_of_two)
     codes, scales = torch.empty_like(x, dtype=E4M3), x.new_empty(call.row_spans, call.scale_pitch, dtype=FP32)
     helper_kernels.bound(call.plan, quantize.SLOTS, 0)(0, x.data_ptr(), codes.data_ptr(), scales.data_ptr())
