@@ -32,7 +32,7 @@ class StepCard(FakeCard):
         pass
 
     def extra_bytes(self, step):
-        return sum(output.nbytes for output in step())
+        return sum(output.nbytes for output in step() if output is not None)
 
     def kernel_spans(self, work):
         return [("triton_per_fused_gemm", 104.0, 112.0), ("nvjet", 100.0, 110.0), ("tilewright_gemm", 111.0, 142.0)]

@@ -23,10 +23,10 @@ def power_of_two_below(positive: Tensor) -> Tensor:
 
 
 def empty_carry(weight: Tensor, carries: int) -> tuple[Tensor, Tensor]:
-    """The values, and their units if they have any."""
+    """The values, with a row for each class even if there are none, and their units if they have any."""
     dtype = products.wide(weight.dtype)
     if carries == 0:
-        return weight.new_empty(0, weight.shape[1]), weight.new_empty(0, dtype=dtype)
+        return weight.new_empty(weight.shape[0], 0), weight.new_empty(0, dtype=dtype)
     if weight.dtype is torch.bfloat16 and carries <= MOST_FP16_CARRIES:
         return weight.new_empty(weight.shape), weight.new_empty(weight.shape[0], 1, dtype=dtype)
     return weight.new_empty(weight.shape, dtype=dtype), weight.new_empty(0, dtype=dtype)
@@ -46,14 +46,15 @@ class Carry:
         so_far, self._is_empty = None if self._is_empty else self._values, False
         if bound is None:
             return products.of_weight(gradient, x, so_far, None, None, self._values)
-        units = power_of_two_below(self._least_units.add_(bound.T, alpha=2 / FP16_CEILING))
+        units = power_of_two_below(self._least_units.add_(bound[:, None], alpha=2 / FP16_CEILING))
         before = None if so_far is None else self._units
         products.of_weight(gradient, x, so_far, before, units.reciprocal(), self._values)
         self._units.copy_(units)
 
 
 def finish(values: Tensor, units: Tensor, gradient: Tensor, x: Tensor, factor: Tensor, out: Tensor) -> None:
-    """Adds the last chunk. `out` may be `values`."""
+    """Adds the last chunk, whose rows are padded. `out` may be `values`."""
+    gradient = gradient[:, : len(values)]
     if units.numel() > 0:
         return products.of_weight(gradient, x, values.view(torch.float16), units, factor, out)
     products.of_weight(gradient, x, values if values.numel() > 0 else None, None, factor, out)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tilewright.operators.cross_entropy import products
 from tilewright.operators.cross_entropy.carry import Carry, empty_carry
+from tilewright.operators.cross_entropy.gradient import to_gradient
 from tilewright.operators.cross_entropy.products import CLASS_ALIGNMENT, round_up, wide
 from tilewright.operators.cross_entropy.rows import Operands, Rows
 
@@ -34,7 +35,7 @@ class Partials(NamedTuple):
     of_bias: Tensor
     carry: Tensor  # the weight's gradient from all chunks but the last
     units: Tensor
-    last: Tensor  # the gradient of the last chunk's logits
+    last: Tensor  # the gradient of the last chunk's logits, in padded rows
     last_x: Tensor
 
 
@@ -92,14 +93,15 @@ def forward(
     for start in reversed(range(0, len(x), size)):  # so that the chunk that stays is a full one
         own, carries = slice(start, start + size), for_weight and start > 0
         places = order[own]
-        own_x, chunk = torch.index_select(x, 0, places, out=x_buffer[: len(places)]), buffer[: len(places)]
-        picked = rows.take_logits(own, own_x, chunk)
+        own_x, padded = torch.index_select(x, 0, places, out=x_buffer[: len(places)]), buffer[: len(places)]
+        chunk = padded[:, : len(weight)]
+        terms = rows.take_logits(own, own_x, chunk)
         if not any(wanted):
             continue
         reach = carry.reach(own_x) if carries else None
-        of_bias, bound = products.to_gradient(chunk, for_bias, reach, **rows.gradient_terms(own, picked))
+        of_bias, bound = to_gradient(padded, len(weight), terms, for_bias, reach)
         if of_bias is not None:
-            partials.of_bias.add_(of_bias[0])
+            partials.of_bias.add_(of_bias)
         if for_x:
             partials.of_x.index_copy_(0, places, products.of_input(chunk, weight))
         if carries:
@@ -116,5 +118,4 @@ def _mixed(rows: int, device: torch.device) -> Tensor:
 
 
 def _empty_chunk(weight: Tensor, rows: int) -> Tensor:
-    classes = weight.shape[0]
-    return weight.new_empty_strided((rows, classes), (round_up(classes, CLASS_ALIGNMENT), 1))
+    return weight.new_empty(rows, round_up(weight.shape[0], CLASS_ALIGNMENT))

@@ -51,7 +51,7 @@ def _fake_forward(*given: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_finish(values: Tensor, units: Tensor, last: Tensor, last_x: Tensor, *_: Any) -> Tensor:
-    return last.new_empty(last.shape[1], last_x.shape[1])
+    return last.new_empty(values.shape[0], last_x.shape[1])
 
 
 def _finish(values: Tensor, units: Tensor, last: Tensor, last_x: Tensor, factor: Tensor, options: str) -> Tensor:
@@ -93,7 +93,7 @@ def gradients(partials: Partials, wanted: list[bool], options: str, in_place: bo
     """Of x, the weight and the bias. `in_place` lets the weight's take over the carry's memory."""
     factor, of_x, of_bias, values, units, last, last_x = partials
     of_weight = None
-    if wanted[1] and in_place and values.dtype is last.dtype and values.shape[0] > 0:
+    if wanted[1] and in_place and values.dtype is last.dtype and values.shape[1] > 0:
         _of_weight_in_place(values, units, last, last_x, factor, options)
         of_weight = values.detach()
     elif wanted[1]:

@@ -27,7 +27,6 @@ LEAST_BLOCK_ELEMENTS = 1 << 17
 
 _JOINS: tuple[Any, ...] = torch.logaddexp, torch.add  # of two blocks' results
 _MOST_COLUMNS = 2**24  # an epilogue's column index is exact up to here
-_LEAST_K = 8  # 16 bytes of 16-bit elements, the least that TMA takes
 
 
 class Format(Enum):
@@ -74,48 +73,6 @@ def logits(
 
 
 @epilogue
-def _of_logits(
-    acc: Any,
-    logit: Any,
-    log_sum: Any,
-    mass: Any,
-    target: Any,
-    at_target: Any,
-    spread: Any,
-    class_weight: Any,
-    reach: Any,
-    for_bias: bool,
-    narrow: Format,
-    sums: Format,
-) -> Any:
-    gradient = math.where(math.column_index(acc) == target, at_target, mass * math.exp(logit - log_sum))
-    if spread is not None:
-        gradient = gradient - (spread if class_weight is None else spread * class_weight)
-    results = [math.column_sum(gradient)] if for_bias else []
-    if reach is not None:
-        results.append(math.column_sum(abs(gradient) * reach))
-    stored = gradient.to(narrow.value)
-    return (stored, *[result.to(sums.value) for result in results]) if results else stored
-
-
-def to_gradient(
-    chunk: Tensor, for_bias: bool, reach: Tensor | None, target: Tensor, class_weight: Tensor | None, **of_rows: Any
-) -> list[Tensor | None]:
-    """Overwrites logits with their gradient. It returns its column sums if `for_bias`, and `reach.T @ |gradient|`.
-
-    It is the epilogue of an empty product, which makes it one pass over the chunk with any sums included.
-    """
-    (rows, classes), dtype = chunk.shape, wide(chunk.dtype)
-    sums = [chunk.new_empty(1, classes, dtype=dtype) if wanted else None for wanted in (for_bias, reach is not None)]
-    zeros, same = chunk.new_zeros(max(rows, classes), _LEAST_K), {"for_bias": for_bias, **_formats(chunk.dtype)}
-    for block in _blocks(chunk):
-        inputs = {"target": _within(target, block), "class_weight": _part(class_weight, block), "reach": reach}
-        outs = [each[:, block] for each in (chunk, *sums) if each is not None]
-        _gemm(zeros[:rows], zeros[block].T, _of_logits(logit=outs[0], **inputs, **of_rows, **same), *outs)
-    return sums
-
-
-@epilogue
 def _carried(acc: Any, carry: Any, unit: Any, factor: Any, stored: Format) -> Any:
     total = acc if carry is None else acc + (carry if unit is None else carry * unit)
     return (total if factor is None else total * factor).to(stored.value)  # so that torch too rounds only here
@@ -138,13 +95,20 @@ def of_weight(
         _gemm(gradient[:, block].T, x, _carried(**inputs, stored=Format(out.dtype)), out[block])
 
 
+def torch_blocks(rows: int, classes: int) -> list[slice]:
+    """Of classes, so that torch's fp32 temporaries are a small part of a chunk."""
+    least = max(classes // TORCH_BLOCKS, LEAST_BLOCK_ELEMENTS // rows, 1)
+    return _cut(classes, min(round_up(least, CLASS_ALIGNMENT), _MOST_COLUMNS))
+
+
 def _blocks(chunk: Tensor) -> list[slice]:
-    (rows, classes), index = chunk.shape, devices.gpu_index(chunk.device)
+    index = devices.gpu_index(chunk.device)
     if chunk.is_meta or (index is not None and _has_kernels(devices.describe(index), chunk.dtype)):
-        width = _MOST_COLUMNS
-    else:
-        least = max(classes // TORCH_BLOCKS, LEAST_BLOCK_ELEMENTS // rows, 1)
-        width = min(round_up(least, CLASS_ALIGNMENT), _MOST_COLUMNS)
+        return _cut(chunk.shape[1], _MOST_COLUMNS)
+    return torch_blocks(*chunk.shape)
+
+
+def _cut(classes: int, width: int) -> list[slice]:
     return [slice(start, min(start + width, classes)) for start in range(0, classes, width)]
 
 

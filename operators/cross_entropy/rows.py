@@ -1,12 +1,13 @@
 """What the loss needs of each row: a few numbers, kept as [rows, 1]."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
 from tilewright.operators.cross_entropy import products
 from tilewright.operators.cross_entropy.carry import FP16_CEILING, LEAST_UNIT, power_of_two_below
+from tilewright.operators.cross_entropy.gradient import Terms
 
 Tensor = torch.Tensor
 
@@ -33,7 +34,7 @@ class Rows:
         self._is_ignored = target == ignore_index
         self._target = target.masked_fill(self._is_ignored, 0)  # `gather` reports any other that is out of range
         self._columns = self._target.int()
-        self._class_weight = weights = None if class_weight is None else class_weight.to(dtype)
+        self._class_weight = weights = None if class_weight is None else class_weight.to(dtype).contiguous()
         counted = (~self._is_ignored).to(dtype)
         self._weights = counted if weights is None else counted * weights[:, None].gather(0, self._target)
         self._hit, self._spread = self._weights * (1 - smoothing), counted * (smoothing / classes)
@@ -41,15 +42,15 @@ class Rows:
         self._log_sum, self._odds, self._logit_sum = counted.new_empty(3, *counted.shape)
 
         smoothed = self._spread * self._all_weights
-        terms = torch.stack([self._hit + smoothed, smoothed, self._hit, self._spread])
+        terms = torch.stack([self._hit + smoothed, self._hit, smoothed, self._spread])
         self._terms = terms if of_losses is None else terms * of_losses[order, None]
         self._unit = counted.new_ones(())  # of the logits' gradient
         if x.dtype is torch.float16:  # in which small probabilities would underflow
             self._unit = power_of_two_below(self._terms.abs().amax() * (2 / FP16_CEILING) + LEAST_UNIT)
             self._terms = self._terms / self._unit
 
-    def take_logits(self, own: slice, x: Tensor, chunk: Tensor) -> Tensor:
-        """Fills the chunk with these rows' logits, and returns the targets'."""
+    def take_logits(self, own: slice, x: Tensor, chunk: Tensor) -> Terms:
+        """Fills the chunk with these rows' logits."""
         _, weight, bias, _, _, _, smoothing = self._operands
         others, *sums = products.logits(x, weight, bias, self._columns[own], self._class_weight, smoothing > 0, chunk)
         picked = chunk.gather(1, self._target[own]).to(others.dtype)
@@ -57,16 +58,7 @@ class Rows:
         torch.sub(others, picked, out=self._odds[own])  # log((1 - p[target]) / p[target])
         if sums:
             self._logit_sum[own] = sums[0]
-        return picked
-
-    def gradient_terms(self, own: slice, picked: Tensor) -> dict[str, Any]:
-        """The keywords of `products.to_gradient`."""
-        (mass, smoothed, hit, spread), log_sum = self._terms[:, own], self._log_sum[own]
-        at_target = smoothed * (picked - log_sum).exp_() - hit * self._odds[own].sigmoid()
-        terms = {"log_sum": log_sum, "mass": mass, "target": self._columns[own], "at_target": at_target}
-        if not self._operands.smoothing:
-            return terms | {"spread": None, "class_weight": None}
-        return terms | {"spread": spread, "class_weight": self._class_weight}
+        return Terms._make([self._columns[own], self._log_sum[own], others, *self._terms[:, own], self._class_weight])
 
     def loss(self, reduction: str) -> tuple[Tensor, Tensor]:
         """Also the factor that the gradients lack."""

@@ -11,10 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright.operators as ops
 from tilewright import tuner
-from tilewright.operators.cross_entropy import carry, chunks, custom_op, products
+from tilewright.operators.cross_entropy import carry, chunks, custom_op, gradient, products
 
 BF16, FP16, FP64 = torch.bfloat16, torch.float16, torch.float64
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def as_fp64(tensor):
+    return None if tensor is None else tensor.double()
 
 
 def in_chunks_of(rows):
@@ -175,6 +179,28 @@ def test_our_kernels_take_every_step_with_ragged_edges(device, kernels_only, eve
         assert torch.dist(each.double(), truth) < 2**-7 * truth.norm()
 
 
+@pytest.mark.parametrize(("dtype", "weighted"), [(BF16, False), (BF16, True), (FP16, True)])
+def test_the_kernel_s_gradient_and_sums_are_torch_s(device, kernels_only, dtype, weighted, monkeypatch):
+    rows, classes = 135, 301  # the last run is ragged, and so is the last vector
+    padded = (4 * torch.randn(rows, 320, device=device)).to(dtype)
+    padded[:, classes:], padded[:, 5] = torch.nan, -torch.inf
+    target = torch.randint(classes, (rows, 1), device=device).index_fill(0, torch.tensor([0], device=device), 300)
+    logits, (hit, smoothed, spread, reach) = padded[:, :classes].float(), torch.rand(4, rows, 1, device=device)
+    log_sums = [each.logsumexp(1, True) for each in (logits, logits.scatter(1, target, -torch.inf))]
+    class_weight = torch.rand(classes, device=device) if weighted else None
+    terms = gradient.Terms(target.int(), *log_sums, hit + smoothed, hit, smoothed, spread / classes, class_weight)
+    expected = padded.double()
+    expected_sums = gradient.to_gradient(
+        expected, classes, gradient.Terms(terms[0], *map(as_fp64, terms[1:])), True, reach
+    )
+    monkeypatch.delattr(gradient, "_on_torch")
+    sums = gradient.to_gradient(padded, classes, terms, True, reach)
+    torch.testing.assert_close(
+        padded[:, :classes].double(), expected[:, :classes], rtol=torch.finfo(dtype).eps, atol=1e-6
+    )
+    torch.testing.assert_close([*map(as_fp64, sums)], expected_sums, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_its_inputs_bit_for_bit():
     x, weight, bias, target = operands(4096, 5001, 64, BF16)
@@ -196,7 +222,7 @@ def test_a_recording_on_the_meta_device_has_the_products_of_a_chunk():
     with tuner.record() as workload:
         results(ops.linear_cross_entropy, *operands(2048, 2048, 64, BF16, "meta"))
     shapes = {(each.m, each.n, each.k) for each in workload.problems}
-    assert shapes == {(1024, 2048, 64), (1024, 2048, 8), (1024, 64, 2048), (2048, 64, 1024)}
+    assert shapes == {(1024, 2048, 64), (1024, 64, 2048), (2048, 64, 1024)}
 
 
 def test_a_rare_class_keeps_its_digits_beside_a_common_one():

@@ -22,7 +22,7 @@ from tilewright.tuner.bench.models import race
 from tilewright.tuner.bench.models.building import build_model
 from tilewright.tuner.bench.models.cases import Case, Kind, read_cases, steps_of
 from tilewright.tuner.bench.models.kernel_names import our_share
-from tilewright.tuner.bench.models.side import Side
+from tilewright.tuner.bench.models.side import Side, relative_error
 from tilewright.tuner.bench.models.ways import Setup, Way
 from tilewright.tuner.measure.errors import MeasurementError
 
@@ -92,6 +92,11 @@ def test_a_wrong_result_shows_in_the_error(side_of, monkeypatch):
     side = side_of(SMALL[1])
     monkeypatch.setattr(side._step.model.model.norm, "forward", lambda x: x if x.dtype is torch.float32 else 2 * x)
     assert side.check() == pytest.approx(1, abs=0.05)
+
+
+def test_a_missing_gradient_counts_as_zeros():
+    three, four = torch.tensor([3.0]), torch.tensor([4.0])
+    assert relative_error([three, None, 0 * four, None], [three, four, None, None]) == pytest.approx(0.8)
 
 
 def test_a_model_keeps_its_first_layers_and_a_waiting_side_holds_no_weights(side_of):

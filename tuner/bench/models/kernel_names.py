@@ -7,7 +7,9 @@ Kernels = Sequence[tuple[str, float]]  # with their microseconds
 
 _OURS = re.compile(r"tilewright_|portable_gemm")
 _TORCHS = re.compile(r"nvjet|cublas|gem[mv]|splitKreduce|triton_tem_", re.IGNORECASE)
-_NO_PRODUCT = re.compile(r"^triton_(poi|red|per|for)_|fmha|flash|sdpa")  # Inductor names a kernel after its neighbours
+_NO_PRODUCT = re.compile(
+    r"^triton_(poi|red|per|for)_|logit_gradient|quantize|fmha|flash|sdpa"
+)  # Inductor names a kernel after its neighbours
 
 
 def our_share(kernels: Kernels) -> float | None:

@@ -103,8 +103,14 @@ class Side:
 
 
 def relative_error(outputs: Outputs, expected: Outputs) -> float:
-    errors = [float(torch.dist(output.float(), exact)) for output, exact in zip(outputs, expected, strict=True)]
-    return math.hypot(*errors) / math.hypot(*(float(exact.norm()) for exact in expected))
+    """A compiler may give zeros where eager torch gives no gradient."""
+    pairs = [[0 if each is None else each for each in pair] for pair in zip(outputs, expected, strict=True)]
+    errors = [_norm(output - exact) for output, exact in pairs]
+    return math.hypot(*errors) / math.hypot(*(_norm(exact) for _, exact in pairs))
+
+
+def _norm(value: Any) -> float:
+    return float(torch.as_tensor(value).float().norm())
 
 
 def serve(pipe: Any, open_context: Callable[[], StepContext] | None) -> None:

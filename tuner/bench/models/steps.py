@@ -22,7 +22,7 @@ from tilewright.tuner.bench.models.ways import Setup, Way
 STEPS_BETWEEN_REWINDS = 2  # a timed replay follows one that warms up
 IMAGE_BATCH = 32
 
-Outputs = Sequence[torch.Tensor]
+Outputs = Sequence[Any]  # tensors, or None for the gradient of a parameter that is not used
 
 
 class Step(ABC):
@@ -126,8 +126,7 @@ class Training(Prefill):
     def _run(self, model: Any, inputs: dict[str, Any]) -> Outputs:
         output, parameters = model(**inputs)[0], [each for each in model.parameters() if each.requires_grad]
         of_output = None if self._of_output is None else self._of_output.to(output.dtype)
-        gradients = torch.autograd.grad(output, parameters, of_output, allow_unused=True)
-        return [gradient for gradient in gradients if gradient is not None]
+        return torch.autograd.grad(output, parameters, of_output, allow_unused=True)
 
 
 class Loss(Step):
