@@ -66,3 +66,8 @@ def test_llama(run):
     smaller = {"4096, 14336, 128256, 32, 8, 128": "64, 64, 64, 4, 2, 16", "ROUNDS = 7": "ROUNDS = 1"}
     printed = run("llama.py", "--layers", "1", "--tokens", "16", "--batch", "2", smaller=smaller)
     assert [float(difference) < 0.02 for difference in re.findall(r"differ by (\S+)", printed)] == [True, True]
+
+
+def test_quantized(run):
+    smaller = {"LLAMA_8B + LLAMA_70B": "[(128, 256)]", "200 << 20": "1", "(128, 256, 2048, 4096)": "(8,)"}
+    assert run("quantized.py", "layers", smaller=smaller | {"ROUNDS = 5": "ROUNDS = 1"}).count("times bf16") == 2
