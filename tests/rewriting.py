@@ -11,11 +11,11 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 
 import tilewright.operators as ops
-from tilewright.operators.compiler.grouped_query import fold_groups
+from tilewright.operators.compiler.grouped_query import share_keys
 from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import Policy
 from tilewright.operators.compiler.rewrite import rewrite
-from tilewright.operators.compiler.saving import save_residual_sums
+from tilewright.operators.compiler.saving import hint_what_to_save
 
 
 def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
@@ -34,7 +34,7 @@ def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
 
     def partition(module, inputs, **keywords):
         remove_noop_ops(module.graph)
-        save_residual_sums(module.graph)
+        hint_what_to_save(module.graph, Policy(**policy))
         return min_cut_rematerialization_partition(module, inputs, compiler="inductor", **keywords)
 
     torch.compiler.reset()
@@ -48,7 +48,7 @@ def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
 
     def backend(module, inputs):
         fuse_losses(module, Policy(**policy), "")
-        fold_groups(module, Policy(**policy), "")
+        share_keys(module, Policy(**policy), "")
         return traced(module, inputs)
 
     backend.__name__ = "tilewright"  # which a recording lets compile

@@ -12,11 +12,11 @@ from torch import fx
 from tilewright import kernels, operators
 from tilewright.operators import settings
 from tilewright.operators.compiler import estimates, inductor
-from tilewright.operators.compiler.grouped_query import fold_groups
+from tilewright.operators.compiler.grouped_query import share_keys
 from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import PREFIX, Kind, Policy
 from tilewright.operators.compiler.rewrite import rewrite
-from tilewright.operators.compiler.saving import save_residual_sums
+from tilewright.operators.compiler.saving import hint_what_to_save
 from tilewright.operators.tensors import uses_tf32
 
 GraphPass = Callable[[fx.Graph], None]
@@ -41,12 +41,10 @@ class Backend:
         if torch.device("meta") in devices:  # Inductor would take the whole graph for a constant, and leave no product
             patches["joint_graph_constant_folding"] = False
         key = (_version(), repr(policy), *cards, uses_tf32())
-        passes: dict[str, GraphPass] = {inductor.LAST_PASS: partial(rewrite, policy=policy)}
-        if policy.allows(Kind.POINTWISE):
-            passes[inductor.JOINT_PASS] = save_residual_sums
-        patches |= {hook: _Pass(ours, key, inductor.setting(hook, patches)) for hook, ours in passes.items()}
+        for hook, ours in ((inductor.JOINT_PASS, hint_what_to_save), (inductor.LAST_PASS, rewrite)):
+            patches[hook] = _Pass(partial(ours, policy=policy), key, inductor.setting(hook, patches))
         fuse_losses(module, policy, _version())
-        fold_groups(module, policy, _version())
+        share_keys(module, policy, _version())
         return inductor.compile_graph(module, example_inputs, patches)
 
     def reset(self) -> None:

@@ -7,6 +7,7 @@ from math import prod
 from torch import fx
 
 from tilewright.kernels.epilogue.program import MAX_OUTPUTS
+from tilewright.kernels.gpu import Gpu
 from tilewright.operators.compiler.inductor import hint
 from tilewright.operators.compiler.inputs import Input
 from tilewright.operators.compiler.nodes import aten, before_reshapes, is_generated, value
@@ -15,10 +16,11 @@ from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.region import Member, Region
 
-# What a kernel of Inductor's costs an H100 between two of ours, whose dependent launches it keeps apart.
-LAUNCH_US = 3.0
-BYTES_PER_US = 2.8e6
-EPILOGUE_SHARE = 0.5  # of that cost, for the bytes that an epilogue moves. It only ranks cuts, for the cost model
+LAUNCH_US = 3.0  # of a kernel of Inductor's between two of ours, whose dependent launches it keeps apart
+BANDWIDTH_SHARE = 0.88  # of the card's peak, which such a kernel reaches
+EPILOGUE_SHARE = (
+    0.5  # of that kernel's time, for the bytes that an epilogue moves. It only ranks cuts, for the cost model
+)
 OPERATION_BYTES = 0.02  # what one more operation on each element is taken to cost Inductor
 MOST_TRIED = 3
 
@@ -39,8 +41,8 @@ class Cut:
 
 
 class Cutter:
-    def __init__(self, region: Region, norm: Norm | None = None) -> None:
-        self._region, self._norm = region, norm
+    def __init__(self, region: Region, gpu: Gpu, norm: Norm | None = None) -> None:
+        self._region, self._norm, self._bytes_per_us = region, norm, BANDWIDTH_SHARE * gpu.rates.bytes_per_us
         replaced, added = (norm.replaced, [norm.scaled, norm.squares]) if norm else (frozenset(), [])
         self._members = [*(member for member in region.members if member.call not in replaced), *added]
         self._least = frozenset(region.roots).union(*(member.lineage for member in added))
@@ -92,7 +94,7 @@ class Cutter:
         return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm)
 
     def moving_us(self, bytes_each: float) -> float:
-        return bytes_each * self._elements / BYTES_PER_US
+        return bytes_each * self._elements / self._bytes_per_us
 
 
 def _bytes(members: Iterable[Member]) -> int:

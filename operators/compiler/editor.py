@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from tilewright.operators.compiler import inductor
-from tilewright.operators.compiler.nodes import aten, is_generated, is_tensor, value
+from tilewright.operators.compiler.nodes import aten, is_generated, is_tensor, same, value
 from tilewright.operators.quantized.custom_op import dequantize
 
 MOST_HOISTED = 96  # nodes, for one input of an epilogue
@@ -69,11 +69,11 @@ class Editor:
             self.places[node] = self._just_before(anchor)
         return node
 
-    def add(self, before: Node, target: Any, *args: Any) -> Node:
+    def add(self, before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         with self._graph.inserting_before(before):
-            node = self._graph.call_function(target, args)
+            node = self._graph.call_function(target, args, kwargs)
         with inductor.faking(value(before)):
-            node.meta["val"] = target(*map_arg(args, value))
+            node.meta["val"] = target(*map_arg(args, value), **kwargs)
         self.places[node] = self._just_before(before)
         return node
 
@@ -111,14 +111,11 @@ def _may_move(node: Node) -> bool:
     if not is_pure or value(node) is None or node.target.namespace not in ("aten", "prims"):
         return False
     # Rotary embeddings get their angles from an outer product.
-    return is_generated(node) or (
-        node.target is aten.bmm.default and value(node).dtype is torch.float32 and _is_outer(node)
-    )
+    return is_generated(node) or (node.target in (aten.mm.default, aten.bmm.default) and _is_outer(node))
 
 
 def _is_outer(product: Node) -> bool:
-    depth = value(product.args[0]).shape[-1]
-    return isinstance(depth, int) and depth == 1
+    return same(value(product.args[0]).shape[-1], 1)
 
 
 def _is_product(node: Node) -> bool:

@@ -5,7 +5,10 @@ from functools import lru_cache
 
 import torch
 
+from tilewright.kernels.common.epilogue.precision import stored_dtypes
 from tilewright.kernels.config import FamilyName
+from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.program import InputKind
 from tilewright.kernels.errors import TilewrightError
 from tilewright.kernels.family import best_family, family
 from tilewright.kernels.gpu import H100, Gpu
@@ -13,6 +16,8 @@ from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.pool import Priority
 from tilewright.operators import devices, dispatch, settings, torch_estimate
 from tilewright.operators.compiler.nodes import Unfit
+
+_LONG_WHEN_EXACT = ("div", "pow", "erf", "ndtr", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "sin", "cos")
 
 
 def card_for(device: torch.device) -> Gpu | None:
@@ -37,11 +42,21 @@ def _time_us(problem: Problem, gpu: Gpu) -> float | str:
         return f"no Hopper kernel takes it ({family(FamilyName.HOPPER).why_unsupported(problem, gpu)})"
     if torch_estimate.why_torch_is_always_faster(best.name, problem, native=True) and problem.dtype.bits > 16:
         return "our kernel would first copy an operand that cuBLAS reads in place"
+    if _is_slow_beyond_the_model(problem):
+        return "an fp32 result needs exact functions, which are too slow beside a matrix input"
     configs = best.shortlist(problem, gpu)
     times_us = best.predict_us(configs, problem, gpu)
     ours_us, config = float(times_us.min()), configs[int(times_us.argmin())]
     is_torchs = torch_estimate.why_torch_is_faster(config, ours_us, problem, native=False)
     return torch_estimate.expected_torch_us(problem) if is_torchs else ours_us
+
+
+def _is_slow_beyond_the_model(problem: Problem) -> bool:
+    program = problem.epilogue
+    reads_matrix = any(
+        given.kind is InputKind.MATRIX for name, given in program.tensors.items() if name not in program.totalled
+    )
+    return reads_matrix and DType.FP32 in stored_dtypes(problem) and not program.ops.isdisjoint(_LONG_WHEN_EXACT)
 
 
 def start_compiling(problem: Problem, device: torch.device) -> None:

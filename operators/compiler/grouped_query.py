@@ -1,12 +1,14 @@
-"""Attention of one token whose keys and values were repeated for each head of a group.
+"""Attention whose keys and values were copied for each head of a group, as transformers does wherever there is a mask.
 
-With a mask, transformers copies a layer's whole cache that way at every step. A group's heads can stand for tokens of
-one head instead, which gives the same result with no copy. This runs before torch has chosen a kernel for attention.
+Some of torch's kernels read a group's keys in place. For one token any can, with the group's heads standing for tokens
+of one head. This runs before torch has chosen the kernel.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.node import map_arg
 from torch.nn import functional
 
 from tilewright.operators.compiler import calls, inductor, report
@@ -15,63 +17,78 @@ from tilewright.operators.compiler.nodes import Unfit, same, same_shape, source
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.report import Entry
 
+# Over the whole batch. With fewer, a kernel for one token spreads over more of the card than one for several does.
+LEAST_GROUPS_AS_TOKENS = 64
+
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def fold_groups(module: fx.GraphModule, policy: Policy, version: str) -> None:
+def share_keys(module: fx.GraphModule, policy: Policy, version: str) -> None:
     graph = module.graph
     for attention in graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_NAMES, attention.args, strict=False)) | dict(attention.kwargs)
-        query, copies = given["query"], [given["key"], given["value"]]
-        is_one_token = calls.is_plain_tensor(query) and example(query).dim() == 4 and same(example(query).shape[2], 1)
-        if not (is_one_token and all(map(_is_repeated, copies))):
+        query, *copies = (given.pop(name) for name in _NAMES[:3])
+        if not (calls.is_plain_tensor(query) and all(map(_is_repeated, copies))):
             continue
         problem = f"attention {list(example(query).shape)} x {list(example(copies[0]).shape)}"
+        given.pop("enable_gqa", None)
+        operands = (query, *(source(source(copy)) for copy in copies))
         try:
             policy.require(Kind.GROUPED_QUERY)
-            _check(attention, given)
+            for copy in copies:
+                calls.expect_no_change(source(copy), attention)
+            if not all(same_shape(example(query).shape[:-2], example(copy).shape[:-2]) for copy in copies):
+                raise Unfit("its queries, keys and values differ in their heads")
+            way = _way(attention, *map_arg((operands, given), example))
         except Unfit as reason:
             report.add(Entry("forward", "", problem, None, (f"{Kind.GROUPED_QUERY}: {reason}",)))
             continue
         with graph.inserting_before(attention):
-            folded = graph.call_function(
-                attend, (query, *map(source, copies), given.get("attn_mask"), given.get("scale"))
-            )
-        folded.meta.update(attention.meta)
-        inductor.allow_caching(folded, version)
-        attention.replace_all_uses_with(folded)
+            shared = graph.call_function(way, operands, given)
+        shared.meta.update(attention.meta)
+        inductor.allow_caching(shared, version)
+        attention.replace_all_uses_with(shared)
         calls.erase([*dict.fromkeys(copies), attention])
         module.recompile()
         report.add(Entry("forward", "", problem, (Kind.GROUPED_QUERY.value,), ()))
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """The keys and values are expanded along their third axis."""
-    batch, groups, heads_each = keys.shape[:3]
-    grouped = query.reshape(batch, groups, heads_each, query.shape[-1])
-    result = functional.scaled_dot_product_attention(grouped, keys[:, :, 0], values[:, :, 0], mask, scale=scale)
-    return result.reshape(batch, groups * heads_each, 1, values.shape[-1])
+def in_groups(query: Tensor, keys: Tensor, values: Tensor, **rest: Any) -> Tensor:
+    """The keys and values have a third axis of extent 1, along which they were to be expanded."""
+    return functional.scaled_dot_product_attention(query, keys.squeeze(2), values.squeeze(2), enable_gqa=True, **rest)
+
+
+def as_tokens(query: Tensor, keys: Tensor, values: Tensor, **rest: Any) -> Tensor:
+    grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1])
+    result = functional.scaled_dot_product_attention(grouped, keys.squeeze(2), values.squeeze(2), **rest)
+    return result.reshape(*query.shape[:-1], values.shape[-1])
 
 
 def _is_repeated(copy: fx.Node) -> bool:
-    if copy.target not in calls.RESHAPES or not copy.args or not calls.is_plain_tensor(source(copy)):
+    if copy.target not in calls.RESHAPES or not copy.args or source(copy).target != "expand":
         return False
-    expanded = example(source(copy))
-    if expanded.dim() != 5 or not same(expanded.stride(2), 0):
+    expansion, original = source(copy), source(source(copy))
+    if not all(calls.is_plain_tensor(each) and example(each).dim() == 5 for each in (expansion, original)):
         return False
-    batch, groups, heads_each, *rest = expanded.shape
-    return source(copy).target == "expand" and same_shape(example(copy).shape, (batch, groups * heads_each, *rest))
+    batch, groups, heads_each, *rest = example(expansion).shape
+    was_one = same_shape(example(original).shape, (batch, groups, 1, *rest))
+    return was_one and same_shape(example(copy).shape, (batch, groups * heads_each, *rest))
 
 
-def _check(attention: fx.Node, given: dict[str, Any]) -> None:
-    query, mask = example(given["query"]), example(given.get("attn_mask"))
-    keys, values = (example(source(given[name])) for name in ("key", "value"))
-    if given.get("dropout_p", 0) != 0 or given.get("is_causal", False) is not False or example(attention).requires_grad:
-        raise Unfit("it is causal, or has dropout or gradients")
-    is_alike = same_shape(keys.shape[:3], values.shape[:3])
-    if not (is_alike and same_shape(query.shape[:2], example(given["key"]).shape[:2])):
-        raise Unfit("its queries, keys and values differ in their heads")
-    if mask is not None and not (calls.is_plain_tensor(mask) and all(same(extent, 1) for extent in mask.shape[-3:-1])):
-        raise Unfit("its mask differs between heads")
-    for name in ("key", "value"):
-        calls.expect_no_change(given[name], attention)
+def _way(attention: fx.Node, operands: tuple[Tensor, ...], rest: dict[str, Any]) -> Callable[..., Tensor]:
+    """One that keeps to the kernel that torch would have taken."""
+    (query, keys, values), mask = operands, rest.get("attn_mask")
+    if any("sdpa_kernel" in str(node.target) for node in attention.graph.nodes):
+        raise Unfit("the model chooses attention's kernel itself")
+    usual = inductor.attention_kernel(attention.target, *map_arg((attention.args, attention.kwargs), example))
+    if not same_shape(keys.shape[:2], values.shape[:2]) or rest.get("dropout_p", 0) != 0:
+        raise Unfit("it has dropout, or its keys and values differ in their groups")
+    ways = [in_groups]
+    is_shared = mask is None or all(same(extent, 1) for extent in mask.shape[-3:-1])
+    if same(query.shape[2], 1) and is_shared and rest.get("is_causal", False) is False:
+        is_many = (inductor.hint(keys.shape[0] * keys.shape[1]) or 0) >= LEAST_GROUPS_AS_TOKENS
+        ways.insert(0 if is_many else 1, as_tokens)
+    for way in ways:
+        if usual and inductor.attention_kernel(way, operands, rest) == usual:
+            return way
+    raise Unfit("torch would take a slower kernel for it")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -11,12 +11,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import eval_frame
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as autograd_config
-from torch._inductor import config, cudagraph_trees, lowering
+from torch._inductor import config, cudagraph_trees, lowering, test_operators  # noqa: F401
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+
+from tilewright.operators.torch_internals import TorchDispatchMode
 
 __all__ = ["CustomGraphPass", "OpOverload", "get_hash_for_files", "stable_topological_sort"]
 
@@ -25,6 +27,7 @@ NAME = "tilewright"
 LAST_PASS = "post_grad_custom_post_pass"  # it follows Inductor's own patterns, so what it leaves alone keeps those
 JOINT_PASS = "joint_custom_post_pass"
 UNSAFE_VIEW = aten._unsafe_view.default
+REALIZE = torch.ops._inductor_test.realize.default  # Inductor stores its operand, and does not inline it
 OTHER_PRODUCTS = (aten._scaled_mm, aten._int_mm, aten._grouped_mm, aten._scaled_grouped_mm, aten.baddbmm)
 _CALLED = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward, *OTHER_PRODUCTS)
 
@@ -100,6 +103,21 @@ def hint(size: Any) -> int | None:
 def faking(like: torch.Tensor) -> Iterator[None]:
     with like.fake_mode, enable_python_dispatcher():  # type: ignore[attr-defined]
         yield
+
+
+def attention_kernel(attend: Any, args: Any, kwargs: Any) -> str | None:
+    """The fused kernel that a call on fake tensors comes to, if any."""
+    names = []
+
+    class Listening(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    with suppress(RuntimeError), faking(args[0] if args else kwargs["query"]), Listening():
+        attend(*args, **kwargs)
+        return next((name for name in names if name.startswith("_scaled_dot_product_") and "math" not in name), None)
+    return None
 
 
 def allow_caching(call: Node, version: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from tilewright.kernels.epilogue.graph import Node, node
@@ -65,6 +66,8 @@ class Input:
             tensor = editor.add(anchor, aten.expand.default, tensor, sizes)
             order = [*(axis for axis in range(rank) if axis not in self.kept), *self.kept]
             tensor = editor.add(anchor, aten.permute.default, tensor, order)
+            if repeats:  # Inductor would write a view again for each launch that takes it
+                tensor = editor.add(anchor, aten.clone.default, tensor, memory_format=torch.contiguous_format)
         shape = (*self.rows, self.cols)
         if same_shape(value(tensor).shape, shape):
             return tensor

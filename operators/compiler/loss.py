@@ -11,14 +11,12 @@ from torch import Tensor, fx
 from torch.fx.operator_schemas import normalize_function
 from torch.nn import functional
 
-from tilewright.operators.compiler import calls, estimates, inductor, report
+from tilewright.operators.compiler import calls, inductor, report
 from tilewright.operators.compiler.calls import example
 from tilewright.operators.compiler.nodes import Unfit, same_shape, source
-from tilewright.operators.compiler.policy import Kind, Policy
+from tilewright.operators.compiler.policy import PREFIX, Kind, Policy
 from tilewright.operators.compiler.report import Entry
 from tilewright.operators.cross_entropy.api import linear_cross_entropy
-
-LEAST_LOGITS = 2**27  # with fewer, the loss's many small kernels cost more than it saves
 
 
 def fuse_losses(module: fx.GraphModule, policy: Policy, version: str) -> None:
@@ -73,11 +71,8 @@ def _check(way: list[fx.Node], loss: fx.Node, policy: Policy) -> None:
     reshaped = [example(call).shape[:-1] for call in way if call.target in calls.RESHAPES]
     if any(sum(not isinstance(extent, int) for extent in shape) > 1 for shape in reshaped):
         raise Unfit("the logits are reshaped to several symbolic sizes")
-    if not policy.force:
-        gpu = estimates.card_for(logits.device)
-        is_large = (inductor.hint(logits.numel()) or 0) >= LEAST_LOGITS
-        if not (gpu and gpu.capability == 90 and logits.itemsize == 2 and is_large and given["reduction"] != "none"):
-            raise Unfit("it is not expected to gain")
+    if not (policy.force or policy.save_memory):
+        raise Unfit(f"it would save memory but not time. The option {PREFIX}save_memory asks for it")
 
 
 def _arguments(loss: fx.Node) -> dict[str, Any]:

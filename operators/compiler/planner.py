@@ -27,6 +27,7 @@ _AFTER_NORM = {
     True: Program.parse("matrix:fp32;total in0,rsqrt t0,mul acc0 t1;t2"),
     False: Program.parse("column:fp32;rsqrt in0,mul acc0 t0;t1"),
 }
+_WIDEST_PRICED = 16384  # past this, the cost model's error on the whole product exceeds what a norm costs
 
 
 class Plan(NamedTuple):
@@ -64,7 +65,7 @@ class Planner:
 
     def _plan_alone(self, product: Product) -> Plan:
         region = Region(self._editor, [product], self._anchor, self._policy)
-        cutter = Cutter(region)
+        cutter = Cutter(region, self._gpu)
         least = cutter.least()
         plain = Plan(Launch.of(least), self._time_us(Launch.of(least), is_needed=True))
         better = [[cut] for cut in cutter.best() if cut.score_us < least.score_us]
@@ -78,12 +79,13 @@ class Planner:
         return plan
 
     def _with_norm(self, norm: norms.Norm, region: Region, without: Plan) -> Plan | None:
-        cutter, later_us = Cutter(region, norm), 0.0
+        cutter, later_us = Cutter(region, self._gpu, norm), 0.0
         for product in norm.consumers:  # once the norm is gone, each has to be taken
             if product.addend is not None:
                 Inputs(self._editor, product, product.node).term(product.addend, Frame.plain(value(product.node).shape))
         if not self._policy.force:
             plain = max((problem_of([product]) for product in norm.consumers), key=lambda problem: problem.n)
+            plain = replace(plain, n=min(plain.n, _WIDEST_PRICED))
             scaled = replace(plain, epilogue=_AFTER_NORM[norm.is_partial])
             later_us = estimates.time_us(scaled, self._gpu) - estimates.time_us(plain, self._gpu)
         limit_us = without.time_us + cutter.moving_us(norm.scaled.bytes) - later_us
@@ -94,7 +96,7 @@ class Planner:
             return None
         region = Region(self._editor, pair, self._anchor, self._policy)
         both = set(region.roots)
-        cuts = [[cut] for cut in Cutter(region).best() if any(both <= member.lineage for member in cut.kept)]
+        cuts = [[cut] for cut in Cutter(region, self._gpu).best() if any(both <= member.lineage for member in cut.kept)]
         # Apart, each counts the kernel of Inductor's that they share, but neither the write of its result.
         return self._best(Kind.GATE, cuts, sum(self._alone[product].time_us for product in pair))
 
@@ -104,7 +106,7 @@ class Planner:
         if len(group) < 2 or not self._policy.allows(Kind.SIBLINGS) or any(cut.norm for cut in best):
             return None
         apart_us = sum(self._alone[product].time_us for product in group)
-        return self._best(Kind.SIBLINGS, _mixtures(best), apart_us)
+        return self._best(Kind.SIBLINGS, _mixtures(best, self._gpu), apart_us)
 
     def _best(self, kind: Kind, candidates: Iterable[Sequence[Cut]], limit_us: float) -> Plan | None:
         """The quickest of those that beat the limit. If fusions are forced, the first."""
@@ -142,9 +144,9 @@ def _are_laid_alike(products: Sequence[Product]) -> bool:
     return not products[0].is_batched and majors[0] == majors[1] and same_shape(products[0].rows, products[1].rows)
 
 
-def _mixtures(best: Sequence[Cut]) -> Iterator[Sequence[Cut]]:
+def _mixtures(best: Sequence[Cut], gpu: Gpu) -> Iterator[Sequence[Cut]]:
     """Each sibling's best cut; then the furthest that each can go, which may be more alike; then the products alone."""
-    cutters = [Cutter(cut.region) for cut in best]
+    cutters = [Cutter(cut.region, gpu) for cut in best]
     yield best
     yield [cutter.best()[0] for cutter in cutters]
     yield [cutter.least() for cutter in cutters]

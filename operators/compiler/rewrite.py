@@ -18,6 +18,7 @@ from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.report import Entry
 from tilewright.operators.compiler.stacked import unstack
+from tilewright.operators.compiler.tables import store_tables
 from tilewright.operators.quantized import graphs
 
 
@@ -29,7 +30,7 @@ def rewrite(graph: fx.Graph, policy: Policy) -> None:
 
 class _Rewriter:
     def __init__(self, graph: fx.Graph, policy: Policy) -> None:
-        self._editor, self._policy = Editor(graph), policy
+        self._graph, self._editor, self._policy = graph, Editor(graph), policy
         products = [product for product in map(Product.of, graph.nodes) if product and _is_taken(product, policy)]
         if policy.allows(Kind.GATE) and sum(unstack(product, self._editor) for product in products):
             self._editor = Editor(graph)
@@ -54,6 +55,8 @@ class _Rewriter:
         for product, key in keys.items():
             if self._is_pending(product):
                 self._launch(list(filter(self._is_pending, siblings[key])))
+        if self._policy.allows(Kind.ROTARY):
+            store_tables(self._graph, self._editor)
 
     def _is_pending(self, product: Product) -> bool:
         return product.node in self._pending and product.node in self._editor.places

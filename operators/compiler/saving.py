@@ -1,25 +1,34 @@
-"""A hint to the partitioner, which chooses what a forward pass saves for the backward pass."""
+"""Hints to the partitioner, which chooses what a forward pass saves for the backward pass."""
+
+from collections.abc import Iterator
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.operators.compiler import inductor
-from tilewright.operators.compiler.nodes import aten, readers, same, value
+from tilewright.operators.compiler.nodes import aten, is_tensor, readers, same, value
+from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
+from tilewright.operators.compiler.tables import tables_of
 
 
-def save_residual_sums(joint: fx.Graph) -> None:
-    """It would often save a product and add the residual again, so that an epilogue would have to store both.
-
-    The sum takes the product's place, and no more memory. Where the user chooses what is recomputed, nothing changes.
-    """
+def hint_what_to_save(joint: fx.Graph, policy: Policy) -> None:
+    """Where the user chooses what is computed again, nothing changes."""
     if inductor.has_memory_budget() or any({"recompute", "memory_budget"} & node.meta.keys() for node in joint.nodes):
         return
+    for kind, find in ((Kind.POINTWISE, _residual_sums), (Kind.ROTARY, tables_of)):
+        for node in find(joint) if policy.allows(kind) else ():
+            if node.meta.get("partitioner_tag") != "is_backward":
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _residual_sums(joint: fx.Graph) -> Iterator[fx.Node]:
+    """The partitioner would often save the product and add the residual again, and an epilogue would store both."""
     for node in joint.nodes:
         if Product.of(node) and len(found := list(readers(node))) == 1 and found[0].target is aten.add.Tensor:
-            product, operands = value(node), [value(each) for each in (found[0], *found[0].all_input_nodes)]
-            is_alike = all(
-                getattr(it, "dtype", None) is product.dtype and same(it.numel(), product.numel()) for it in operands
-            )
-            if is_alike and product.itemsize == 2 and found[0].meta.get("partitioner_tag") != "is_backward":
-                found[0].meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            product, operands = value(node), [found[0], *found[0].all_input_nodes]
+            if product.itemsize == 2 and all(
+                is_tensor(it) and value(it).dtype is product.dtype and same(value(it).numel(), product.numel())
+                for it in operands
+            ):
+                yield found[0]

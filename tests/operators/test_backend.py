@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright.operators as ops
 from tilewright import tuner
+from tilewright.operators import dispatch
 from tilewright.operators.compiler.backend import backend
 from tilewright.tuner.workloads.warmup import warm
 
@@ -273,30 +274,45 @@ def loss_after_a_change(x, weight, bias, target):
 def test_a_loss_takes_the_logits_place_where_only_it_is_needed(function, fused):
     operands = [torch.randn(shape, requires_grad=True) for shape in ((2, 7, 16), (40, 16), (40,))]
     target = torch.randint(8, (2, 7))
-    losses = [run(*operands, target) for run in (rewritten(function, force=True), function)]
+    losses = [run(*operands, target) for run in (rewritten(function, save_memory=True), function)]
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, operands)) for loss in losses))
     assert ops.fusion_report().count("loss") == fused
 
 
-@pytest.mark.parametrize("mask_heads, causal, fused", [(1, False, 1), (6, False, 0), (0, True, 0)])
-def test_a_group_of_heads_shares_its_keys(mask_heads, causal, fused):
+@pytest.mark.parametrize(
+    "batch, tokens, mask_heads, causal", [(32, 1, 1, False), (32, 1, 6, False), (32, 1, 0, True), (2, 5, 1, False)]
+)
+def test_a_group_of_heads_shares_its_keys(batch, tokens, mask_heads, causal):
     def attention(query, keys, values, mask):
-        repeated = (each[:, :, None].expand(2, 2, 3, 5, 8).reshape(2, 6, 5, 8) for each in (keys, values))
+        repeated = (each[:, :, None].expand(batch, 2, 3, 5, 8).reshape(batch, 6, 5, 8) for each in (keys, values))
         return functional.scaled_dot_product_attention(query, *repeated, mask, is_causal=causal, scale=0.7)
 
-    operands = [torch.randn(shape) for shape in ((2, 6, 1, 8), (2, 2, 5, 8), (2, 2, 5, 8))]
-    mask = torch.randn(2, mask_heads, 1, 5) if mask_heads else None
-    torch.testing.assert_close(rewritten(attention)(*operands, mask), attention(*operands, mask))
-    assert ops.fusion_report().count("grouped_query") == fused
+    operands = [torch.randn(batch, *shape, 8, requires_grad=True) for shape in ((6, tokens), (2, 5), (2, 5))]
+    mask, graphs = torch.randn(batch, mask_heads, tokens, 5) if mask_heads else None, []
+    results = [run(*operands, mask) for run in (rewritten(attention, graphs), attention)]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, operands, results[1])) for each in results))
+    assert ops.fusion_report().count("grouped_query") == 1
+    assert torch.ops.aten.clone.default not in [node.target for node in graphs[0].nodes]
+
+
+def test_a_table_of_cosines_is_computed_once():
+    def turned(x, angles):
+        return x * (angles.cos() * 1.5)[None]
+
+    x, angles, graphs = torch.randn(64, 64, 64, requires_grad=True), torch.randn(64, 64), []
+    results = [run(x, angles) for run in (rewritten(turned, graphs), turned)]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, x, results[1])) for each in results))
+    forward, backward = ([str(node.target) for node in graph.nodes] for graph in graphs)
+    assert "_inductor_test.realize.default" in forward and "aten.cos.default" not in backward
 
 
 def test_a_recording_warms_every_kernel_of_a_frozen_run(device, fresh_card):
     block, x = Block().to(device, torch.bfloat16).requires_grad_(False), torch.randn(8, 64).to(device, torch.bfloat16)
-    on_meta = copy.deepcopy(block).to("meta")
-    with tuner.record() as workload:
-        rewritten(on_meta)(x.to("meta"))
+    with tuner.record() as workload, ops.options(frozen=True):  # so that this run compiles nothing
+        rewritten(block)(x)
     assert any(problem.planes == 2 for problem in workload.problems)
     warm(workload.problems, fresh_card.gpu)
+    dispatch.forget_choices()
     before = ops.stats()
     with ops.options(frozen=True):
         found = rewritten(block)(x)
