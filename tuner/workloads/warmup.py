@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.kernels.common import logit_gradient
 from tilewright.kernels.errors import CompileError, StoreError
 from tilewright.kernels.family import family
 from tilewright.kernels.gpu import Gpu
@@ -57,7 +58,11 @@ def _kernels(problem: Problem, gpu: Gpu, options: settings.Options, flaws: dict[
     for choice in dispatch.choices(problem, gpu, options):
         kernels = family(choice.family).kernels(choice.config, problem, gpu) if choice.config else ()
         if not (flawed := [flaws[kernel] for kernel in kernels if kernel in flaws]):
-            return kernels and (*kernels, *helper_kernels.beside(problem, gpu))
+            return kernels and (
+                *kernels,
+                *helper_kernels.beside(problem, gpu),
+                *logit_gradient.kernels_after(problem, gpu),
+            )
         reason = reason or flawed[0]
     dispatch.fallback(f"No kernel for {problem} could be compiled. {reason}", options)  # raises if torch may not run
     return ()
