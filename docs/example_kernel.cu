@@ -323,6 +323,7 @@ template <bool TRANSPOSED> DEVICE void ldmatrix(u32 row, u32& a, u32& b, u32& c,
 
 using Acc = fp32;
 using Out = bf16;
+static constexpr bool HEAVY = false;
 static constexpr int STORED = 1;
 static constexpr int SIBLINGS = 1;
 static constexpr bool OUT_ALIGNED = true;
@@ -709,7 +710,9 @@ template <class Operand> struct TmaLoader : Loader {
  private:
   // Calls `visit(box, offset in the tile, map, x, y, z)`.
   template <class Visit> static DEVICE void for_each_box(const Params& params, const WorkTile& work, int k_tile, Visit visit) {
-    const int first_row = Operand::ALONG_M ? work.m : work.n, batch = work.batch;
+    // TMA is slow past an edge, so a tile that lies wholly outside, and stores nothing, may as well load the first rows.
+    const int m = HEAVY && CLUSTER_M > 1 && work.m >= work.m_end ? 0 : work.m;
+    const int first_row = Operand::ALONG_M ? m : work.n, batch = work.batch;
     UNROLL for (int box = 0; box < Operand::BOXES; ++box) {
       const int box_row = Operand::box_row(box), box_k = Operand::box_k(box);
       const int map = box_row / Operand::PLANE_ROWS + (Operand::ALONG_M ? 0 : work.sibling);  // a gate has no siblings
@@ -814,6 +817,7 @@ struct PipelinedMainLoop {
 using MainLoop = PipelinedMainLoop;
 
 using Result = Acc;
+static constexpr bool ROLLED = false;
 static constexpr int SUBTILES = 4;
 static constexpr int ATOM_SUBTILES = 4;
 static constexpr int SUBTILE_M = 64;
@@ -879,6 +883,7 @@ class EpilogueOp {
   static DEVICE void prefetch_tensor_maps(const Params& params) {}
   DEVICE void begin_tile() {}
   DEVICE void after_k_tile(int k_tile, bool owns_result) {}
+  DEVICE void after_main_loop() {}  // its last MMAs may still be in flight
   DEVICE void begin_subtiles() {}
   DEVICE void begin_subtile(int index, const Subtile& subtile) {}
   template <class Tensor> void read(const Tensor& input, const Subtile& subtile, int v) const = delete;  // by a load, for its input
@@ -910,16 +915,15 @@ template <class... Ops> struct EpilogueOps : Ops... {
   static DEVICE void prefetch_tensor_maps(const Params& params) { (Ops::prefetch_tensor_maps(params), ...); }
   DEVICE void begin_tile() { (op<Ops>().begin_tile(), ...); }
   DEVICE void after_k_tile(int k_tile, bool owns_result) { (op<Ops>().after_k_tile(k_tile, owns_result), ...); }
+  DEVICE void after_main_loop() { (op<Ops>().after_main_loop(), ...); }
   DEVICE void finish() { (op<Ops>().finish(), ...); }
 
   DEVICE void run(const Accumulators& acc) {
     (op<Ops>().begin_subtiles(), ...);
-    UNROLL for (int index = 0; index < SUBTILES; ++index) {
-      const Subtile subtile = own.subtile_of(own.work, index);
-      Results results[OUTPUTS];
-      (op<Ops>().begin_subtile(index, subtile), ...);
-      compute(results, acc, subtile);
-      (op<Ops>().store(index, subtile, results), ...);
+    if constexpr (ROLLED) {
+      NO_UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, gathered(acc, index).sums);
+    } else {
+      UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, acc);
     }
     (op<Ops>().end_tile(), ...);
   }
@@ -928,6 +932,34 @@ template <class... Ops> struct EpilogueOps : Ops... {
   const EpilogueOp own;
 
   template <class Op> DEVICE Op& op() { return *this; }
+
+  // A subtile's accumulators, in the places of the first subtile's. Registers cannot be indexed, so each is a branch.
+  struct Gathered { Accumulators sums; };
+
+  DEVICE Gathered gathered(const Accumulators& acc, int wanted) const {
+    Gathered found;
+    gather<0, SUBTILES>(found.sums, acc, wanted);
+    return found;
+  }
+
+  template <int FIRST, int END> DEVICE void gather(Accumulators& sums, const Accumulators& acc, int wanted) const {
+    if constexpr (END - FIRST > 1) {
+      if (wanted < (FIRST + END) / 2) gather<FIRST, (FIRST + END) / 2>(sums, acc, wanted);
+      else gather<(FIRST + END) / 2, END>(sums, acc, wanted);
+    } else {
+      const Subtile subtile = own.subtile_of(own.work, FIRST);
+      UNROLL for (int first = 0; first < VALUES; first += VALUES / PLANES)
+        UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) sums[first + v] = v < subtile.values ? afresh(acc[first + subtile.first_value + v]) : 0;
+    }
+  }
+
+  DEVICE void run_subtile(int index, const Accumulators& acc) {
+    const Subtile subtile = own.subtile_of(own.work, index);
+    Results results[OUTPUTS];
+    (op<Ops>().begin_subtile(index, subtile), ...);
+    compute(results, acc, subtile);
+    (op<Ops>().store(index, subtile, results), ...);
+  }
 
   template <class Input> DEVICE auto fetch(const Input& input, const Accumulators&, const Subtile& subtile, int v) const {
     return this->read(input, subtile, v);
@@ -940,13 +972,16 @@ template <class... Ops> struct EpilogueOps : Ops... {
   // A gated tile's second plane is the second half of the accumulators.
   DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
-      if (v >= subtile.values) continue;
-      const int value = subtile.first_value + v;
+      if (!ROLLED && v >= subtile.values) continue;
+      const int value = ROLLED ? v : subtile.first_value + v;
       if constexpr (PLAIN) {
         results[0][v] = acc[value];
       } else {
         Real planes[PLANES], outputs[OUTPUTS];
-        UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + value];
+        UNROLL for (int plane = 0; plane < PLANES; ++plane) {
+          const Acc sum = acc[plane * (VALUES / PLANES) + value];
+          planes[plane] = HEAVY && !ROLLED ? afresh(sum) : sum;  // work that began subtiles early would spill
+        }
         const auto read = [&](const auto& input) { return fetch(input, acc, subtile, v); };
         epilogue(own.params.inputs[subtile.sibling], read, planes, outputs);
         UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
@@ -971,8 +1006,6 @@ static constexpr DEVICE int copy_n(u32 thread) { return thread / 16 % 2 * 8; }
 
 // Results leave through a warpgroup's output buffers in shared memory, from which TMA or coalesced stores take whole rows.
 static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * BUFFER_BYTES && BUFFER_BYTES >= SUBTILE_M * SUBTILE_N * sizeof(Out));
-
-constexpr int FIRST_INPUT_BUFFER = STORED - 1;
 
 struct OutBuffers {
   const int owner;   // among the consumer warpgroups
@@ -1022,7 +1055,7 @@ class SmemStore : public EpilogueOp {
     for_each_stored([&](auto output) {
       OutFragment<typename decltype(output)::Type> fragment;
       fragment.convert(results[output.INDEX], subtile);
-      if (index < FIRST_HELD) store_fragment(fragment, index, subtile, output);
+      if (ROLLED || index < FIRST_HELD) store_fragment(fragment, subtile, output);
       else if constexpr (decltype(output)::PLACE == 0) held[index - FIRST_HELD] = fragment;
     });
   }
@@ -1049,27 +1082,14 @@ class SmemStore : public EpilogueOp {
   DEVICE void store_held(int count) {
     if (stored >= min(count, HELD_SUBTILES)) return;
     UNROLL for (int i = 0; i < HELD_SUBTILES; ++i)
-      if (stored <= i && i < count)
-        store_fragment(held[i], FIRST_HELD + i, subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
+      if (stored <= i && i < count) store_fragment(held[i], subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
     stored = count;
   }
 
-  // Where the buffers hold an input, the first output replaces it, and a warp overwrites only what it has read.
-  // Each further output takes the buffer through which the output before it left for the subtile before.
-  template <int PLACE> DEVICE int free_buffer(int index) {
-    if constexpr (BUFFERS_HOLD_INPUT && STORED > 1) {
-      if constexpr (PLACE > 0) buffers.wait_until_free<STORED>();
-      return buffers.at(FIRST_INPUT_BUFFER + index - PLACE);
-    }
+  template <class T, class Output> DEVICE void store_fragment(const OutFragment<T>& fragment, const Subtile& subtile, Output output) {
     const int buffer = buffers.at(next_buffer);
     next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
-    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();
-    return buffer;
-  }
-
-  template <class T, class Output>
-  DEVICE void store_fragment(const OutFragment<T>& fragment, int index, const Subtile& subtile, Output output) {
-    const int buffer = free_buffer<Output::PLACE>(index);
+    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();  // else a warp overwrites only what it has read
     fill(buffer, fragment, subtile);
     if constexpr (OUT_ALIGNED) fence_proxy_async();
     warpgroup_sync(buffers.owner);
@@ -1151,10 +1171,11 @@ DEVICE void consume(const Params& params, int warp) {
 
     Accumulators acc;
     const auto after_k_tile = [&](int k_tile) { ops.after_k_tile(k_tile, scheduler.owns_result(warp)); };
-    const auto pass_turn = [&] {
+    const auto issued = [&] {
       if (PINGPONG && lane() == 0) mbarrier_arrive(turn_barrier(consumer ^ 1));
+      ops.after_main_loop();
     };
-    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
+    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, issued);
     if (!scheduler.fixup(acc, warp, tiles_done)) continue;
     ops.run(acc);
   }

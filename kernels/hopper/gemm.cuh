@@ -19,10 +19,11 @@ DEVICE void consume(const Params& params, int warp) {
 
     Accumulators acc;
     const auto after_k_tile = [&](int k_tile) { ops.after_k_tile(k_tile, scheduler.owns_result(warp)); };
-    const auto pass_turn = [&] {
+    const auto issued = [&] {
       if (PINGPONG && lane() == 0) mbarrier_arrive(turn_barrier(consumer ^ 1));
+      ops.after_main_loop();
     };
-    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, pass_turn);
+    MainLoop::multiply(params, acc, pipeline, work, warpgroup, after_k_tile, issued);
     if (!scheduler.fixup(acc, warp, tiles_done)) continue;
     ops.run(acc);
   }

@@ -38,6 +38,11 @@ class WorkloadClass(StrEnum):
 
     @classmethod
     def of(cls, problem: Problem) -> "WorkloadClass":
+        return cls.every(problem)[0]
+
+    @classmethod
+    def every(cls, problem: Problem) -> list["WorkloadClass"]:
+        """That it fits, the narrowest first."""
         selection = select(problem)
         signature = selection.signature
         holds = {
@@ -51,11 +56,14 @@ class WorkloadClass(StrEnum):
             cls.NARROW: problem.n <= NARROW_N,
             cls.WIDE: problem.n > WIDE_N,
         }
-        return next(filter(holds.get, holds), cls.PLAIN)
+        return [*filter(holds.get, holds), cls.PLAIN]
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
-    configs = _legal_for_long_k(WorkloadClass.of(problem), select(problem), gpu)
+    workload, *broader = WorkloadClass.every(problem)
+    # One list serves epilogues of every width and layout, so the plain product's adds the tiles that suit this one.
+    borrows = workload is WorkloadClass.FUSED and problem.out_aligned and problem.dtype.bits == 16
+    configs = _legal_for_long_k((workload, *broader[:borrows]), select(problem), gpu)
     return tuple([config for config in configs if has_enough_k_tiles(config, problem.k)])
 
 
@@ -67,9 +75,10 @@ def entry_of(config: HopperConfig, dtype: DType) -> dict[str, int]:
 
 
 @lru_cache(maxsize=64)
-def _legal_for_long_k(workload: WorkloadClass, selection: Selection, gpu: Gpu) -> tuple[HopperConfig, ...]:
+def _legal_for_long_k(workloads: tuple[WorkloadClass, ...], selection: Selection, gpu: Gpu) -> tuple[HopperConfig, ...]:
     configs, signature = [], selection.signature
-    for knobs in adapted(json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))[workload], signature.epilogue):
+    listed = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
+    for knobs in adapted([entry for workload in workloads for entry in listed[workload]], signature.epilogue):
         if knobs.pop(ALIGNED_ONLY, False) and not signature.out_aligned:
             continue
         tile_k = min(selection.mainloop.depths(signature)[-1], knobs.pop("depth_bytes") * 8 // signature.dtype.bits)

@@ -94,6 +94,7 @@ class CtaTile:
         declared = constants(
             Acc=self.signature.dtype.accumulator,
             Out=stored[0] if stored else self.signature.out_dtype,
+            HEAVY=self.signature.epilogue.is_heavy,
             STORED=len(stored),
             SIBLINGS=self.signature.sibling_count,
             OUT_ALIGNED=self.signature.out_aligned,

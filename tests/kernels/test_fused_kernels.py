@@ -110,10 +110,10 @@ def test_an_overlap_would_count_elements_twice(emulator, monkeypatch):
 
 def test_batch_invariant_configs_add_a_row_in_one_order(card):
     problem = fused("matrix:fp32;total in0,div acc0 t0,sin t1,partial_sums t2,row_sum t2;t3,t4", 24, 600, 1000)
-    case, configs = Case(problem, card), [HopperConfig(**knobs) for knobs in (DECODE, IN_TURNS, MEDIUM)]
-    decode, in_turns, unswapped = (case.run(config) for config in configs)
+    case, configs = Case(problem, card), [HopperConfig(**knobs) for knobs in (DECODE, SWAPPED, MEDIUM)]
+    decode, large, unswapped = (case.run(config) for config in configs)
     assert [config.why_batch_variant(problem.epilogue) is None for config in configs] == [True, True, False]
-    assert all(map(torch.equal, decode, in_turns))
+    assert all(map(torch.equal, decode, large))
     assert decode[0].equal(unswapped[0]) and not decode[1].equal(unswapped[1])
 
 

@@ -17,10 +17,12 @@ def stored_dtypes(problem: Problem | Signature) -> list[DType]:
     return [dtypes[index] for index in problem.epilogue.stored]
 
 
+def is_quick(problem: Problem | Signature) -> bool:
+    """Whether the results' rounding hides the errors of approximate instructions."""
+    real, dtypes = real_dtype(problem), stored_dtypes(problem) or [problem.out_dtype]
+    return real is DType.FP32 and all(dtype.bits < real.bits for dtype in dtypes)
+
+
 def math_source(problem: Problem | Signature) -> str:
     """Defines each operation in the namespace `op`, given `Real`."""
-    real = real_dtype(problem)
-    quick = real is DType.FP32 and all(
-        dtype.bits < real.bits for dtype in stored_dtypes(problem) or [problem.out_dtype]
-    )
-    return read_sources(__file__, "math", "math_quick" if quick else f"math_{real}")
+    return read_sources(__file__, "math", "math_quick" if is_quick(problem) else f"math_{real_dtype(problem)}")

@@ -57,6 +57,7 @@ class EpilogueOp {
   static DEVICE void prefetch_tensor_maps(const Params& params) {}
   DEVICE void begin_tile() {}
   DEVICE void after_k_tile(int k_tile, bool owns_result) {}
+  DEVICE void after_main_loop() {}  // its last MMAs may still be in flight
   DEVICE void begin_subtiles() {}
   DEVICE void begin_subtile(int index, const Subtile& subtile) {}
   template <class Tensor> void read(const Tensor& input, const Subtile& subtile, int v) const = delete;  // by a load, for its input
@@ -88,16 +89,15 @@ template <class... Ops> struct EpilogueOps : Ops... {
   static DEVICE void prefetch_tensor_maps(const Params& params) { (Ops::prefetch_tensor_maps(params), ...); }
   DEVICE void begin_tile() { (op<Ops>().begin_tile(), ...); }
   DEVICE void after_k_tile(int k_tile, bool owns_result) { (op<Ops>().after_k_tile(k_tile, owns_result), ...); }
+  DEVICE void after_main_loop() { (op<Ops>().after_main_loop(), ...); }
   DEVICE void finish() { (op<Ops>().finish(), ...); }
 
   DEVICE void run(const Accumulators& acc) {
     (op<Ops>().begin_subtiles(), ...);
-    UNROLL for (int index = 0; index < SUBTILES; ++index) {
-      const Subtile subtile = own.subtile_of(own.work, index);
-      Results results[OUTPUTS];
-      (op<Ops>().begin_subtile(index, subtile), ...);
-      compute(results, acc, subtile);
-      (op<Ops>().store(index, subtile, results), ...);
+    if constexpr (ROLLED) {
+      NO_UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, gathered(acc, index).sums);
+    } else {
+      UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, acc);
     }
     (op<Ops>().end_tile(), ...);
   }
@@ -106,6 +106,34 @@ template <class... Ops> struct EpilogueOps : Ops... {
   const EpilogueOp own;
 
   template <class Op> DEVICE Op& op() { return *this; }
+
+  // A subtile's accumulators, in the places of the first subtile's. Registers cannot be indexed, so each is a branch.
+  struct Gathered { Accumulators sums; };
+
+  DEVICE Gathered gathered(const Accumulators& acc, int wanted) const {
+    Gathered found;
+    gather<0, SUBTILES>(found.sums, acc, wanted);
+    return found;
+  }
+
+  template <int FIRST, int END> DEVICE void gather(Accumulators& sums, const Accumulators& acc, int wanted) const {
+    if constexpr (END - FIRST > 1) {
+      if (wanted < (FIRST + END) / 2) gather<FIRST, (FIRST + END) / 2>(sums, acc, wanted);
+      else gather<(FIRST + END) / 2, END>(sums, acc, wanted);
+    } else {
+      const Subtile subtile = own.subtile_of(own.work, FIRST);
+      UNROLL for (int first = 0; first < VALUES; first += VALUES / PLANES)
+        UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) sums[first + v] = v < subtile.values ? afresh(acc[first + subtile.first_value + v]) : 0;
+    }
+  }
+
+  DEVICE void run_subtile(int index, const Accumulators& acc) {
+    const Subtile subtile = own.subtile_of(own.work, index);
+    Results results[OUTPUTS];
+    (op<Ops>().begin_subtile(index, subtile), ...);
+    compute(results, acc, subtile);
+    (op<Ops>().store(index, subtile, results), ...);
+  }
 
   template <class Input> DEVICE auto fetch(const Input& input, const Accumulators&, const Subtile& subtile, int v) const {
     return this->read(input, subtile, v);
@@ -118,13 +146,16 @@ template <class... Ops> struct EpilogueOps : Ops... {
   // A gated tile's second plane is the second half of the accumulators.
   DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
-      if (v >= subtile.values) continue;
-      const int value = subtile.first_value + v;
+      if (!ROLLED && v >= subtile.values) continue;
+      const int value = ROLLED ? v : subtile.first_value + v;
       if constexpr (PLAIN) {
         results[0][v] = acc[value];
       } else {
         Real planes[PLANES], outputs[OUTPUTS];
-        UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = acc[plane * (VALUES / PLANES) + value];
+        UNROLL for (int plane = 0; plane < PLANES; ++plane) {
+          const Acc sum = acc[plane * (VALUES / PLANES) + value];
+          planes[plane] = HEAVY && !ROLLED ? afresh(sum) : sum;  // work that began subtiles early would spill
+        }
         const auto read = [&](const auto& input) { return fetch(input, acc, subtile, v); };
         epilogue(own.params.inputs[subtile.sibling], read, planes, outputs);
         UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];

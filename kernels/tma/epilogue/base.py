@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.kernels.common.epilogue.cuda import inputs_type
-from tilewright.kernels.common.epilogue.precision import stored_dtypes
+from tilewright.kernels.common.epilogue.precision import is_quick, stored_dtypes
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.operations import FUNCTIONS, REDUCTIONS, VIEWS
@@ -26,6 +26,7 @@ WIDE_COLS, NARROW_COLS = 64, 32  # of a subtile
 WARP_ROWS = WGMMA_ROWS * WARP // WARPGROUP  # of an atom
 UNALIGNED_SLOWDOWN = 3
 ARITHMETIC_SHARE = 0.2  # of a function's time
+EXACT_STEPS = 2  # that a function adds at fp32's full precision
 
 
 class EpilogueOp(Part):
@@ -69,11 +70,6 @@ class Subtiles(NamedTuple):
         """How many a consumer stores for each tile."""
         return self.in_tile * len(self.tile.signature.epilogue.stored)
 
-    @property
-    def input_buffers(self) -> int:
-        """How many a consumer needs to hold a whole tile of an input, while its results leave through them."""
-        return self.in_tile + len(self.tile.signature.epilogue.stored) - 1
-
 
 class SubtileLoop(EpilogueOp):
     @classmethod
@@ -95,7 +91,7 @@ class SubtileLoop(EpilogueOp):
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
-        yield Term.VALUE_NS, k.epilogue_op_ns * _weighted_steps(signature.epilogue)
+        yield Term.VALUE_NS, k.epilogue_op_ns * _weighted_steps(signature.epilogue, is_quick(signature))
 
     @classmethod
     def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
@@ -108,9 +104,9 @@ class SubtileLoop(EpilogueOp):
         inputs = [tensors[input_slot(index)] for index in range(len(problem.epilogue.inputs))]
         return dict(zip(OUT_SLOTS, evaluate(problem.epilogue, products, inputs), strict=False))
 
-    def __init__(self, subtiles: Subtiles) -> None:
+    def __init__(self, subtiles: Subtiles, rolled: bool) -> None:
         super().__init__(subtiles.tile)
-        self.subtiles = subtiles
+        self.subtiles, self._rolled = subtiles, rolled
 
     def params(self) -> Declared:
         signature = self.tile.signature
@@ -122,7 +118,7 @@ class SubtileLoop(EpilogueOp):
         it, signature = self.subtiles, self.tile.signature
         (rows, cols), result = it.extents, "Acc" if signature.epilogue == IDENTITY else "Real"
         shape = constants(SUBTILE_M=rows, SUBTILE_N=cols, SUBTILE_VALUES=it.values)
-        return constants(Result=result, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom) + shape
+        return constants(Result=result, ROLLED=self._rolled, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom) + shape
 
 
 def outputs(call: Call, signature: Signature) -> list[MatrixView]:
@@ -136,9 +132,9 @@ def store_ns(signature: Signature, value_ns: float) -> float:
 
 
 @cache
-def _weighted_steps(program: Program) -> float:
+def _weighted_steps(program: Program, quick: bool) -> float:
     """The rate is fitted on programs of a step or two. Among more, arithmetic fills the time that functions leave."""
     ops = [step.op for step in program.steps if step.op not in (*VIEWS, *REDUCTIONS)]
     functions = sum(op in FUNCTIONS for op in ops)
     whole = max(functions, min(len(ops), 2))
-    return whole + ARITHMETIC_SHARE * (len(ops) - whole)
+    return whole + ARITHMETIC_SHARE * (len(ops) - whole) + (0 if quick else EXACT_STEPS * functions)

@@ -1,7 +1,7 @@
 // Copies each subtile of a 16-bit input matrix into the output buffer through which that subtile's results will leave.
 template <class Input> class SmemLoad : public EpilogueOp {
   using Tensor = typename Input::Tensor;
-  static_assert(BUFFERS_HOLD_INPUT && BUFFERS == FIRST_INPUT_BUFFER + SUBTILES && sizeof(typename Tensor::Element) == sizeof(Out));
+  static_assert(BUFFERS_HOLD_INPUT && BUFFERS == SUBTILES && sizeof(typename Tensor::Element) == sizeof(Out));
 
   const OutBuffers buffers;
   int copied;  // subtiles
@@ -28,7 +28,7 @@ template <class Input> class SmemLoad : public EpilogueOp {
 
   DEVICE void begin_subtile(int index, const Subtile& subtile) {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; v += 8) {
-      const u32 row = OutBuffers::matrix_row<Out>(buffer(index), v);
+      const u32 row = OutBuffers::matrix_row<Out>(buffers.at(index), v);
       u32* pairs = fragment.pairs + v / 2;
       if (v + 8 <= subtile.values) ldmatrix<SWAP_AB>(row, pairs[0], pairs[1], pairs[2], pairs[3]);
       else if (v < subtile.values) ldmatrix<SWAP_AB>(row, pairs[0], pairs[1]);
@@ -38,8 +38,6 @@ template <class Input> class SmemLoad : public EpilogueOp {
   DEVICE auto read(const Tensor&, const Subtile&, int v) const { return fragment.template element<typename Tensor::Element>(v); }
 
  private:
-  DEVICE int buffer(int index) const { return buffers.at(FIRST_INPUT_BUFFER + index); }
-
   DEVICE void copy_next() {
     constexpr int VECTOR = 16 / sizeof(Out), ROW_VECTORS = SUBTILE_N / VECTOR;
     if (copied == 0) buffers.wait_until_free<0>();
@@ -52,12 +50,12 @@ template <class Input> class SmemLoad : public EpilogueOp {
     if (tensor.has_vectors()) {
       UNROLL for (int first = 0; first < SUBTILE_M * ROW_VECTORS; first += 128) {
         const int i = first + warpgroup_thread(), m = i / ROW_VECTORS, n = i % ROW_VECTORS * VECTOR;
-        if (m < rows && n < cols) cp_async_16(shared_address(OutBuffers::place<Out>(buffer(copied), m, n)), source(m, n));
+        if (m < rows && n < cols) cp_async_16(shared_address(OutBuffers::place<Out>(buffers.at(copied), m, n)), source(m, n));
       }
     } else if (rows > 0 && cols > 0) {
       _Pragma("unroll 4") for (int i = warpgroup_thread(); i < SUBTILE_M * SUBTILE_N; i += 128) {
         const int m = i / SUBTILE_N, n = i % SUBTILE_N;
-        OutBuffers::element<Out>(buffer(copied), m, n) = *source(min(m, rows - 1), min(n, cols - 1));
+        OutBuffers::element<Out>(buffers.at(copied), m, n) = *source(min(m, rows - 1), min(n, cols - 1));
       }
     }
     ++copied;

@@ -1,8 +1,6 @@
 // Results leave through a warpgroup's output buffers in shared memory, from which TMA or coalesced stores take whole rows.
 static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * BUFFER_BYTES && BUFFER_BYTES >= SUBTILE_M * SUBTILE_N * sizeof(Out));
 
-constexpr int FIRST_INPUT_BUFFER = STORED - 1;
-
 struct OutBuffers {
   const int owner;   // among the consumer warpgroups
   const bool leads;  // this warp issues the warpgroup's TMA stores
@@ -51,7 +49,7 @@ class SmemStore : public EpilogueOp {
     for_each_stored([&](auto output) {
       OutFragment<typename decltype(output)::Type> fragment;
       fragment.convert(results[output.INDEX], subtile);
-      if (index < FIRST_HELD) store_fragment(fragment, index, subtile, output);
+      if (ROLLED || index < FIRST_HELD) store_fragment(fragment, subtile, output);
       else if constexpr (decltype(output)::PLACE == 0) held[index - FIRST_HELD] = fragment;
     });
   }
@@ -78,27 +76,14 @@ class SmemStore : public EpilogueOp {
   DEVICE void store_held(int count) {
     if (stored >= min(count, HELD_SUBTILES)) return;
     UNROLL for (int i = 0; i < HELD_SUBTILES; ++i)
-      if (stored <= i && i < count)
-        store_fragment(held[i], FIRST_HELD + i, subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
+      if (stored <= i && i < count) store_fragment(held[i], subtile_of(held_work, FIRST_HELD + i), StoredOutput<0, 0, Out>{});
     stored = count;
   }
 
-  // Where the buffers hold an input, the first output replaces it, and a warp overwrites only what it has read.
-  // Each further output takes the buffer through which the output before it left for the subtile before.
-  template <int PLACE> DEVICE int free_buffer(int index) {
-    if constexpr (BUFFERS_HOLD_INPUT && STORED > 1) {
-      if constexpr (PLACE > 0) buffers.wait_until_free<STORED>();
-      return buffers.at(FIRST_INPUT_BUFFER + index - PLACE);
-    }
+  template <class T, class Output> DEVICE void store_fragment(const OutFragment<T>& fragment, const Subtile& subtile, Output output) {
     const int buffer = buffers.at(next_buffer);
     next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
-    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();
-    return buffer;
-  }
-
-  template <class T, class Output>
-  DEVICE void store_fragment(const OutFragment<T>& fragment, int index, const Subtile& subtile, Output output) {
-    const int buffer = free_buffer<Output::PLACE>(index);
+    if constexpr (!BUFFERS_HOLD_INPUT) buffers.wait_until_free<BUFFERS - 1>();  // else a warp overwrites only what it has read
     fill(buffer, fragment, subtile);
     if constexpr (OUT_ALIGNED) fence_proxy_async();
     warpgroup_sync(buffers.owner);

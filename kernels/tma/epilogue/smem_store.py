@@ -43,7 +43,7 @@ class SmemStore(EpilogueOp):
         super().__init__(subtiles.tile)
         self._subtiles, self._holds_input, stores = subtiles, holds_input, subtiles.stores
         fitting = spare_bytes // self.tile.config.consumers // subtiles.bytes
-        self._buffers = subtiles.input_buffers if holds_input else min(MAX_BUFFERS, stores, fitting)
+        self._buffers = stores if holds_input else min(MAX_BUFFERS, stores, fitting)
         dtypes = stored_dtypes(self.tile.signature)
         self._subtile_registers = subtiles.values // (2 if dtypes[0].bits == 16 else 1)
         self._held = max(

@@ -1,23 +1,27 @@
 // Each warp copies its own part of an input matrix into a ring of slots in shared memory, DEPTH subtiles ahead of the
 // program. The rest of the tile waits in L2.
-template <class Input> class StagedLoad : public GlobalLoad<Input> {
+template <class Input> class StagedLoad : public EpilogueOp {
   using Tensor = typename Input::Tensor;
   using Element = typename Tensor::Element;
-  using EpilogueOp::params;
-  using EpilogueOp::work;
   static constexpr int DEPTH = Input::DEPTH, SLOT_M = Input::SLOT_M, SLOT_N = Input::SLOT_N;
   static constexpr int SLOT_BYTES = SLOT_M * SLOT_N * sizeof(Element), VECTOR = 16 / sizeof(Element);
 
-  const int ring;
+  const int warp, ring;
 
  public:
   DEVICE StagedLoad(const Params& params, const WorkTile& work, int warp, int warpgroup)
-      : GlobalLoad<Input>(params, work, warp, warpgroup), ring(Input::at() + warp * DEPTH * SLOT_BYTES) {}
+      : EpilogueOp(params, work, warp, warpgroup), warp(warp), ring(Input::at() + warp * DEPTH * SLOT_BYTES) {}
 
   DEVICE void begin_tile() {
     wait_for_copies();  // of a tile whose result another warp owned
     NO_UNROLL for (int index = 0; index < DEPTH; ++index) copy(index);
-    if constexpr (DEPTH < SUBTILES) GlobalLoad<Input>::begin_tile();
+    if constexpr (!Input::SPREAD) prefetch();
+  }
+
+  // The warps prefetch at different times, since all at once they would hold up the operands.
+  DEVICE void after_k_tile(int k_tile, bool owns_result) {
+    const u32 k_tiles = work.end_k_tile - work.first_k_tile;
+    if (Input::SPREAD && k_tile == work.first_k_tile + (warp % TILE_WARPS + 1) * k_tiles / (TILE_WARPS + 2)) prefetch();
   }
 
   DEVICE void begin_subtiles() { wait_for_copies(); }
@@ -56,10 +60,22 @@ template <class Input> class StagedLoad : public GlobalLoad<Input> {
     __syncwarp();
   }
 
+  DEVICE void prefetch() const {
+    if constexpr (DEPTH < SUBTILES && Input::PREFETCH_BYTES > 0) {
+      constexpr int LINE = Input::PREFETCH_BYTES / sizeof(Element), LINES = (TILE_N + LINE - 1) / LINE;
+      const Tensor tensor = Input::of(params, work);
+      const int n_end = subtile_of(work, 0).n_end;
+      NO_UNROLL for (u32 i = u32(afresh(int(threadIdx.x))) % TILE_THREADS; i < TILE_M * LINES; i += TILE_THREADS) {
+        const int m = work.m + i / LINES, n = work.n + i % LINES * LINE;
+        if (m < work.m_end && n < n_end) tensor.prefetch(work.batch, m, n);
+      }
+    }
+  }
+
   // What lies past an edge is left as it was, since no result depends on it.
   DEVICE void copy(int index) const {
     const Tensor tensor = Input::of(params, work);
-    const Subtile subtile = this->subtile_of(work, index);
+    const Subtile subtile = subtile_of(work, index);
     const u32 thread = afresh(warpgroup_thread()), lane = thread % 32;
     const int top = subtile.m + thread_m(thread - lane), left = subtile.n + thread_n(thread - lane);
     const int rows = min(SLOT_M, subtile.m_end - top), cols = min(SLOT_N, subtile.n_end - left);

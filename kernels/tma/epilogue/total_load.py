@@ -10,19 +10,23 @@ from tilewright.kernels.operands import TOTALLED_AXES
 from tilewright.kernels.params import INT, Param
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.tma.cost_constants import CostConstants
-from tilewright.kernels.tma.epilogue.load import InputLoad
+from tilewright.kernels.tma.epilogue.load import READING_REGISTERS, InputLoad
+from tilewright.kernels.tma.epilogue.register_load import REGISTER_BITS
 from tilewright.kernels.tma.part import Buffer, Costs, Declared, Term
 from tilewright.kernels.tma.schedule import TileSchedule, ceil_div
+from tilewright.kernels.tma.tile import CtaTile
+from tilewright.layouts.atoms import WARP
 from tilewright.layouts.tiling import Tiling
 
 MOST_ROWS = 8  # that a warp adds up at once, in fp32
 TURN_COLS = 256
+DEFERS = True
 
 
 class TotalLoad(InputLoad):
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
-        """It works while there are no accumulators."""
+        """It takes only those that are spare, or works while there are no accumulators."""
         return 0
 
     @classmethod
@@ -34,6 +38,16 @@ class TotalLoad(InputLoad):
         tiles = np.where(c.pingpong, 1, schedule.whole_waves + (schedule.streamed_tiles > 0))
         yield Term.FIXUP_US, (tiles * turns * len(signature.epilogue.totalled) - 1) * k.l2_latency_us
 
+    def __init__(self, tile: CtaTile, name: str, spare_registers: int) -> None:
+        super().__init__(tile, name)
+        words = max(real_dtype(tile.signature).bits, tile.signature.epilogue.tensors[name].dtype.bits) // REGISTER_BITS
+        self._rows = min(ceil_div(tile.config.tile_m, tile.warps), MOST_ROWS // words)
+        self._turn_registers = self._rows * words * (TURN_COLS // WARP + 1)
+        self._defers = DEFERS and self._turn_registers <= spare_registers + READING_REGISTERS
+
+    def held_registers(self) -> int:
+        return self._turn_registers * self._defers
+
     def buffers(self) -> Iterable[Buffer]:
         c = self.tile.config
         rows = c.tile_m * (c.consumers if c.pingpong else 1)
@@ -43,9 +57,8 @@ class TotalLoad(InputLoad):
         yield Param(f"{self.name}_cols", INT, lambda call: call.views[self.name].cols)
 
     def _members(self) -> str:
-        widest = max(real_dtype(self.tile.signature).bits, self.tile.signature.epilogue.tensors[self.name].dtype.bits)
         return (
-            constants(MOST_ROWS=MOST_ROWS * 32 // widest, DEPTH=TURN_COLS // 32)
+            constants(ROWS=self._rows, TURN_COLS=TURN_COLS, DEFERS=self._defers)
             + f"static DEVICE int at() {{ return {self.name.upper()}_TOTALS_AT; }}\n"
             + f"static DEVICE int cols(const Params& params) {{ return params.{self.name}_cols; }}\n"
         )
