@@ -20,6 +20,14 @@ from tilewright.kernels.tma.selection import Selection
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
 ALIGNED_ONLY = "aligned_only"  # marks an entry whose predicated stores would spill
 NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a list for each width
+# A call of this much work meets the power cap, which the model's rested bursts do not. There, multicast wins.
+LONG_FLOPS = 2**39
+_LARGE = {"consumers": 2, "depth_bytes": 128}
+_FOR_LONG_CALLS = [
+    _LARGE | {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster_n": 2, "band": 4096},
+    _LARGE | {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster_m": 2, "band": 512},
+    *(_LARGE | {"tile_m": rows, "tile_n": 256, "swap": True, "cluster_n": 2} for rows in (128, 144, 176)),
+]
 
 
 class WorkloadClass(StrEnum):
@@ -63,7 +71,10 @@ def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
     workload, *broader = WorkloadClass.every(problem)
     # One list serves epilogues of every width and layout, so the plain product's adds the tiles that suit this one.
     borrows = workload is WorkloadClass.FUSED and problem.out_aligned and problem.dtype.bits == 16
-    configs = _legal_for_long_k((workload, *broader[:borrows]), select(problem), gpu)
+    is_long = borrows and problem.batch == 1 and problem.flops >= LONG_FLOPS
+    configs = _legal_for_long_k((workload, *broader[:borrows]), select(problem), gpu, is_long)
+    if is_long:
+        configs = tuple(config for config in configs if config.cluster_m * config.cluster_n > 1) or configs
     return tuple([config for config in configs if has_enough_k_tiles(config, problem.k)])
 
 
@@ -75,10 +86,13 @@ def entry_of(config: HopperConfig, dtype: DType) -> dict[str, int]:
 
 
 @lru_cache(maxsize=64)
-def _legal_for_long_k(workloads: tuple[WorkloadClass, ...], selection: Selection, gpu: Gpu) -> tuple[HopperConfig, ...]:
+def _legal_for_long_k(
+    workloads: tuple[WorkloadClass, ...], selection: Selection, gpu: Gpu, is_long: bool
+) -> tuple[HopperConfig, ...]:
     configs, signature = [], selection.signature
     listed = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
-    for knobs in adapted([entry for workload in workloads for entry in listed[workload]], signature.epilogue):
+    entries = [entry for workload in workloads for entry in listed[workload]]
+    for knobs in adapted([*entries, *map(dict, _FOR_LONG_CALLS * is_long)], signature.epilogue):
         if knobs.pop(ALIGNED_ONLY, False) and not signature.out_aligned:
             continue
         tile_k = min(selection.mainloop.depths(signature)[-1], knobs.pop("depth_bytes") * 8 // signature.dtype.bits)

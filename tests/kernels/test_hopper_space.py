@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from harness import sample
 
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
@@ -51,6 +52,14 @@ def test_large_groups_get_a_band_of_a_that_l2_keeps(types):
     if not types:
         short_us, whole_us = FAMILY.predict_us([replace(untuned, band=band) for band in (1024, 4096)], problem, H100)
         assert whole_us > 1.4 * short_us
+
+
+def test_a_fused_product_that_meets_the_power_cap_multicasts():
+    gelu = Program.parse("row:bf16;add acc0 in0,gelu t0;t1")
+    for m, all_multicast in [(512, False), (8192, True)]:
+        configs = FAMILY.shortlist(Problem.of(m, 16384, 4096, epilogue=gelu), H100)
+        assert all(config.cluster_m * config.cluster_n > 1 for config in configs) == all_multicast
+        assert not all(config.splits_k for config in configs)
 
 
 @pytest.mark.parametrize("shape", [(7, 1000, 4104), (200, 6144, 4096), (1301, 4104, 1096)], ids=str)
