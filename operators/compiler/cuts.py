@@ -15,6 +15,7 @@ from tilewright.operators.compiler.norms import Norm
 from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.region import Member, Region
+from tilewright.operators.compiler.softmax import is_only_picked_from
 
 LAUNCH_US = 3.0  # of a kernel of Inductor's between two of ours, whose dependent launches it keeps apart
 BANDWIDTH_SHARE = 0.88  # of the card's peak, which such a kernel reaches
@@ -53,10 +54,10 @@ class Cutter:
         self._elements = prod(hint(extent) or 1 for extent in value(region.products[0].node).shape)
 
     def _is_inductors(self, reader: fx.Node) -> bool:
-        """The sum of a residual and a later product will be that product's epilogue."""
+        """Whether a kernel of Inductor's reads all for it. A residual and a later product are added by that product."""
         others = [each for each in reader.all_input_nodes if each not in self._region.aliases]
         is_residual = reader.target is aten.add.Tensor and any(Product.of(before_reshapes(each)) for each in others)
-        return is_generated(reader) and not is_residual
+        return is_generated(reader) and not (is_residual or is_only_picked_from(reader, self._region.absorbed))
 
     def least(self) -> Cut:
         """Only the products. Those can always be stored."""

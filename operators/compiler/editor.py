@@ -45,6 +45,10 @@ class Editor:
         """As an argument."""
         return size if isinstance(size, int) else self._sizes[str(size)]
 
+    def extents(self, shape: Iterable[Any]) -> list[Any]:
+        """As a reshape's argument. One may have no name."""
+        return [self.size(extent) if self.has_size(extent) else -1 for extent in shape]
+
     def see_same_memory(self, one: Node, other: Node) -> bool:
         return bisect(self._mutations, self.places[one]) == bisect(self._mutations, self.places[other])
 

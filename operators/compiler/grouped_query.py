@@ -39,7 +39,7 @@ def share_keys(module: fx.GraphModule, policy: Policy, version: str) -> None:
                 calls.expect_no_change(source(copy), attention)
             if not all(same_shape(example(query).shape[:-2], example(copy).shape[:-2]) for copy in copies):
                 raise Unfit("its queries, keys and values differ in their heads")
-            way = _way(attention, *map_arg((operands, given), example))
+            way = _way(attention, map_arg(operands, example), map_arg(given, example))
         except Unfit as reason:
             report.add(Entry("forward", "", problem, None, (f"{Kind.GROUPED_QUERY}: {reason}",)))
             continue
@@ -75,7 +75,7 @@ def _is_repeated(copy: fx.Node) -> bool:
     return was_one and same_shape(example(copy).shape, (batch, groups * heads_each, *rest))
 
 
-def _way(attention: fx.Node, operands: tuple[Tensor, ...], rest: dict[str, Any]) -> Callable[..., Tensor]:
+def _way(attention: fx.Node, operands: tuple[Any, ...], rest: dict[str, Any]) -> Callable[..., Tensor]:
     """One that keeps to the kernel that torch would have taken."""
     (query, keys, values), mask = operands, rest.get("attn_mask")
     if any("sdpa_kernel" in str(node.target) for node in attention.graph.nodes):

@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import eval_frame
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as autograd_config
-from torch._inductor import config, cudagraph_trees, lowering, test_operators  # noqa: F401
+from torch._inductor import config, cudagraph_trees, inductor_prims, lowering, test_operators  # noqa: F401
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -28,6 +28,7 @@ LAST_PASS = "post_grad_custom_post_pass"  # it follows Inductor's own patterns, 
 JOINT_PASS = "joint_custom_post_pass"
 UNSAFE_VIEW = aten._unsafe_view.default
 REALIZE = torch.ops._inductor_test.realize.default  # Inductor stores its operand, and does not inline it
+ONLINE_SOFTMAX = inductor_prims.prepare_softmax_online
 OTHER_PRODUCTS = (aten._scaled_mm, aten._int_mm, aten._grouped_mm, aten._scaled_grouped_mm, aten.baddbmm)
 _CALLED = (aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward, *OTHER_PRODUCTS)
 

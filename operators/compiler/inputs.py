@@ -71,7 +71,7 @@ class Input:
         shape = (*self.rows, self.cols)
         if same_shape(value(tensor).shape, shape):
             return tensor
-        return editor.add(anchor, aten.reshape.default, tensor, [_size(editor, extent) for extent in shape])
+        return editor.add(anchor, aten.reshape.default, tensor, editor.extents(shape))
 
 
 class Term(NamedTuple):
@@ -160,7 +160,3 @@ class Inputs:
 
 def _padded(tensor: fx.Node, frame: Frame) -> tuple[Any, ...]:
     return (1,) * (len(frame.shape) - value(tensor).dim()) + tuple(value(tensor).shape)
-
-
-def _size(editor: Editor, extent: Any) -> Any:
-    return editor.size(extent) if editor.has_size(extent) else -1

@@ -21,7 +21,7 @@ from tilewright.operators.compiler.cuts import Cut
 from tilewright.operators.compiler.editor import Editor
 from tilewright.operators.compiler.inductor import hint
 from tilewright.operators.compiler.inputs import Input
-from tilewright.operators.compiler.nodes import Unfit, same, value
+from tilewright.operators.compiler.nodes import Unfit, aten, same, value
 from tilewright.operators.compiler.pointwise import Formula
 from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
@@ -75,6 +75,9 @@ class Launch:
             unused = [product.a for product in norm.consumers]
             norm.hand_over(outputs.pop(norm.scaled), outputs.pop(norm.squares))
         for member, output in outputs.items():
+            if member.kind is Kind.SOFTMAX and len(member.parents) > 1:  # the sum, from the log-sum-exp and the maximum
+                shifted = editor.add(anchor, aten.sub.Tensor, output, outputs[member.parents[1]])
+                output = editor.add(anchor, aten.exp.default, shifted)
             for target, arguments in member.views:
                 output = editor.add(member.call, target, output, *arguments)
             member.call.replace_all_uses_with(output)

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     NORM = "norm"
     ROTARY = "rotary"
     COLUMN_SUM = "column_sum"
+    SOFTMAX = "softmax"
     LOSS = "loss"
     GROUPED_QUERY = "grouped_query"
 

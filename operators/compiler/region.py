@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from tilewright.kernels.epilogue.graph import Node, node
@@ -25,12 +26,15 @@ from tilewright.operators.compiler.nodes import (
     is_view,
     name_of,
     readers,
+    same,
     source,
     value,
 )
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.rotary import Rotation, rotations_of
+from tilewright.operators.compiler.softmax import Statistics, statistics_at
+from tilewright.operators.tensors import DTYPES
 
 Views = tuple[tuple[Any, tuple[Any, ...]], ...]  # operators and their further arguments, from a kernel's output on
 
@@ -75,6 +79,7 @@ class Region:
         self.accumulators = [Node(f"acc{plane}") for plane in range(len(products))]
         self.members: list[Member] = []  # in the graph's order, the products first
         self.aliases: dict[fx.Node, Alias] = {}
+        self.absorbed: set[fx.Node] = set()  # steps on the way to a member, of which the kernel has no need
         self.refused: dict[fx.Node, str] = {}
         self._editor, self._policy = editor, policy
         self._rotations: dict[fx.Node, Rotation] = {}  # by their results
@@ -98,8 +103,7 @@ class Region:
 
     def outside_readers(self, ignored: Collection[fx.Node] = ()) -> dict[Member, list[fx.Node]]:
         """The nodes that use each member's value, and that no epilogue computes."""
-        inside = {*self.aliases, *(member.call for member in self.members), *ignored}
-        inside.update(each for it in self._rotations.values() if it.result in self.aliases for each in it.between)
+        inside = {*self.aliases, *self.absorbed, *(member.call for member in self.members), *ignored}
         found: dict[Member, list[fx.Node]] = {member: [] for member in self.members}
         for call, alias in self.aliases.items():
             if call not in ignored:
@@ -142,6 +146,7 @@ class Region:
             member, frame, views = self.aliases[rotation.source]
             term = Term(node("rotate_half", member.term.formula, float(rotation.distance)), member.term.inputs)
             self._admit(Member(call, term, views, (member,), Kind.ROTARY), frame)
+            self.absorbed.update(rotation.between)
         elif is_view(call):
             member, frame, views = self.aliases[source(call)]
             if not (later := frame.after(call)):
@@ -152,6 +157,8 @@ class Region:
         elif pointwise.is_pointwise(call):
             self._policy.require(Kind.POINTWISE)
             self._visit_pointwise(call)
+        elif statistics := statistics_at(call):
+            self._visit_softmax(self.aliases[source(call)], statistics)
         elif call.target is aten.sum.dim_IntList:
             self._visit_sum(call)
         else:
@@ -188,6 +195,25 @@ class Region:
         term = Term(node("column_sum", member.term.formula), member.term.inputs)
         views = ((aten.reshape.default, (list(map(self._editor.size, shape)),)),)
         self.members.append(Member(call, term, views, (member,), Kind.COLUMN_SUM, is_reduction=True))
+
+    def _visit_softmax(self, alias: Alias, statistics: Statistics) -> None:
+        member, frame, _ = alias
+        shape = list(value(statistics.maximum).shape)
+        is_of_rows = frame.is_plain and same(frame.shape[-1], self.products[0].n) and not self.products[0].is_batched
+        if not is_of_rows or any(value(each).dtype is not torch.float32 for each in statistics[:2]):
+            raise Unfit("only a softmax of whole rows in fp32 is fused")
+        if sum(not self._editor.has_size(extent) for extent in shape) > 1:
+            raise Unfit("it has sizes that the graph does not name")
+        self._policy.require(Kind.SOFTMAX)
+        # Of the values as they are stored, or a row's probabilities would not add up to 1.
+        stored = node(f"to_{DTYPES[member.dtype]}", member.term.formula)
+        views = ((aten.reshape.default, (self._editor.extents(shape),)),)
+        parents: tuple[Member, ...] = (member,)
+        for call, op in ((statistics.maximum, "row_max"), (statistics.total, "row_logsumexp")):
+            term = Term(node(op, stored), member.term.inputs)
+            self.members.append(Member(call, term, views, parents, Kind.SOFTMAX, is_reduction=True))
+            parents = (member, self.members[-1])
+        self.absorbed.update(statistics.between)
 
     def why_left(self, calls: Collection[fx.Node]) -> list[str]:
         """For the first of them that was refused, since the later ones often only wait for that."""

@@ -62,6 +62,16 @@ def changes_an_input(x, w, skip):
     return y, x @ w + skip
 
 
+def picked_log_probabilities(x, w, bias):
+    logits = (x @ w.T * 40).masked_fill(bias > 0.3, -torch.inf)
+    return logits, logits.log_softmax(-1).gather(-1, torch.arange(12).view(2, 6, 1))
+
+
+def online_statistics(rows, w):
+    """As Inductor writes a softmax on a GPU."""
+    return torch.ops.prims.prepare_softmax_online(rows @ w, 1)
+
+
 def hidden_maximum(x, w):
     y = x @ w.T
     return y * (y == y.amax(-1, keepdim=True))
@@ -84,6 +94,8 @@ CASES = {
     "neighbours": (lambda x, w, cos, sin: rotated_by_neighbours(heads(x @ w.T), cos, sin), ["pointwise rotary"]),
     "norm": (lambda x, w, bias, skip: functional.linear(norm(x @ w + skip, bias), w, bias), ["pointwise norm", "norm"]),
     "column sums": (lambda rows, w: ((y := (rows @ w).relu()), y.sum(0)), ["pointwise column_sum"]),
+    "softmax": (picked_log_probabilities, ["pointwise softmax"]),
+    "online softmax": (online_statistics, ["softmax"]),
     "changed input": (changes_an_input, ["pointwise", "pointwise"]),
     # Near misses.
     "its own transpose": (lambda rows: (y := rows @ rows.flip(0).T) + y.T, [""]),
@@ -93,6 +105,7 @@ CASES = {
     "norm of heads": (lambda rows, w, v: functional.rms_norm((rows @ w).view(12, 4, 8), (8,)).flatten(1) @ v, ["", ""]),
     "norm before b": (lambda rows, w, square, bias: square @ norm(rows @ w, bias), ["", ""]),
     "shared norm": (shared_norm, ["", ""]),
+    "softmax of columns": (lambda rows, w: (rows @ w).log_softmax(0)[:, :1], [""]),
     "ties": (hidden_maximum, [""]),
     "integers": (lambda x, w: (x @ w.T).int() * 2, [""]),
 }  # fmt: skip

@@ -37,6 +37,7 @@ def test_training_is_as_accurate_as_unfused(name):
         assert error(ours, expected) <= 1.25 * error(theirs, expected)
     is_decoder = name in DECODERS
     assert counts("siblings", "gate", "rotary") == [name != "gpt2", is_decoder, is_decoder and name != "qwen3"]
+    assert counts("softmax") == [1]
     assert ops.fusion_report().count("column_sum", "backward") >= (not is_decoder)
     assert ops.fusion_report().count("pointwise", "backward") >= 1 + 3 * is_decoder
 
