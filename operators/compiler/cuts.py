@@ -23,6 +23,7 @@ EPILOGUE_SHARE = (
     0.5  # of that kernel's time, for the bytes that an epilogue moves. It only ranks cuts, for the cost model
 )
 OPERATION_BYTES = 0.02  # what one more operation on each element is taken to cost Inductor
+SOFTMAX_ELEMENT_US = 1.1e-6  # beyond its reads, for Inductor's running maximum and sum
 MOST_TRIED = 3
 
 
@@ -91,6 +92,7 @@ class Cutter:
         rest_bytes = _bytes(read) + _bytes(self._stored.intersection(rest)) + OPERATION_BYTES * len(rest)
         rest_bytes += _input_bytes({each for member in rest for each in _own_inputs(member)}) + 2 * _input_bytes(copied)
         rest_us = LAUNCH_US * (bool(read) + any(each.takes_launch for each in copied)) + self.moving_us(rest_bytes)
+        rest_us += SOFTMAX_ELEMENT_US * self._elements * any(member.kind is Kind.SOFTMAX for member in rest)
         own_us = EPILOGUE_SHARE * self.moving_us(_bytes(outputs) + _input_bytes(inputs))
         return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm)
 
