@@ -136,7 +136,8 @@ class Record:
 
     @property
     def torch_won(self) -> bool:
-        return self.torch_us is not None and self.torch_us < self.time_us
+        """Never with a quantised weight: torch was timed on a plain one, which a call does not have."""
+        return self.torch_us is not None and self.torch_us < self.time_us and not self.key.problem.weight_format
 
     @property
     def speedup(self) -> float | None:

@@ -1,5 +1,7 @@
 """What the parts that decode a format share. A decoder stands before the main loop, which calls it."""
 
+import numpy as np
+
 from tilewright.kernels.cuda import constants, index_function, read_sources
 from tilewright.kernels.formats.blocks import group_numbering
 from tilewright.kernels.formats.ranges import code_exponent, deferred_exponent, folds_exponent
@@ -39,7 +41,10 @@ class Decoder(Part):
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
         c = schedule.config
-        yield Term.DECODE_NS, c.tile_n * c.tile_k / (2 * WARPGROUP) * cls.instructions(signature) * k.decode_op_ns
+        instructions = c.tile_n * c.tile_k / (2 * WARPGROUP) * cls.instructions(signature)
+        yield Term.DECODE_NS, instructions * k.decode_op_ns
+        own_instructions = instructions / np.where(c.pingpong, 1, c.consumers)
+        yield Term.SERIAL_NS, own_instructions * k.own_decode_op_ns + k.stage_read_ns
 
     def definitions(self) -> str:
         signature = self.tile.signature

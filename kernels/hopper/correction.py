@@ -1,4 +1,4 @@
-"""What the estimate misses, such as how launches overlap: a small network whose weights are in `correction.json`."""
+"""What the estimate misses, such as how launches overlap: a small network whose weights are in `fits/`."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from tilewright.kernels.hopper.cost import Estimate
 from tilewright.kernels.hopper.traffic import Traffic
 from tilewright.kernels.tma.schedulers.base import L2_KEPT_MB
 
-CORRECTION_FILE = Path(__file__).with_name("correction.json")
 REACH = 0.3  # in log time. On work unlike any that it was fitted on, it can do no more harm than this
 _TYPICAL_RATE, _TYPICAL_US = 3.0, 30.0  # only to bring features near 1
 
@@ -33,15 +32,20 @@ class Network:
         return np.exp(REACH * np.tanh(np.einsum("uc,u->c", units, self.output[:-1]) + self.output[-1]))
 
 
+def correction_file(calibration: str) -> Path:
+    return cost.FITS / f"{calibration}_correction.json"
+
+
 @cache
-def fitted() -> Network:
-    layers = json.loads(CORRECTION_FILE.read_text(encoding="utf-8"))
+def fitted(calibration: str) -> Network:
+    layers = json.loads(correction_file(calibration).read_text(encoding="utf-8"))
     return Network(**{name: np.array(weights) for name, weights in layers.items()})
 
 
 def predict_us(traffic: Traffic) -> np.ndarray:
-    estimate = Estimate(traffic, cost.fitted())
-    return estimate.total_us * fitted().factors(estimate)
+    calibration = traffic.selection.mainloop.calibration
+    estimate = Estimate(traffic, cost.fitted(calibration))
+    return estimate.total_us * fitted(calibration).factors(estimate)
 
 
 def features(it: Estimate) -> dict[str, np.ndarray]:
@@ -57,6 +61,8 @@ def features(it: Estimate) -> dict[str, np.ndarray]:
         "gpc_share": it.gpc_us * per_us,
         "edge_share": it.edge_us * per_us,
         "tensor_share": it.tensor_ns * per_k_tile_ns,
+        "decode_share": it.decode_ns * per_k_tile_ns,
+        "serial_share": it.serial_ns * per_k_tile_ns,
         "smem_share": it.smem_ns * per_k_tile_ns,
         "ingest_share": it.ingest_ns * per_k_tile_ns,
         "issue_share": it.issue_ns * per_k_tile_ns,

@@ -1,4 +1,4 @@
-"""A config's time, from the traffic that each unit of the card must carry. `constants.json` holds the fitted rates."""
+"""A config's time, from the traffic that each unit of the card must carry. `fits/` holds the fitted rates."""
 
 import json
 from functools import cache
@@ -6,18 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.kernels.gpu import rounded_max
+from tilewright.kernels.gpu import H100, rounded_max
 from tilewright.kernels.hopper.traffic import Traffic
 from tilewright.kernels.tma.cost_constants import CostConstants
-from tilewright.kernels.tma.part import Term
+from tilewright.kernels.tma.part import MainLoop, Term
 from tilewright.kernels.tma.tile import ACCUMULATOR_BYTES
 
-CONSTANTS_FILE = Path(__file__).with_name("constants.json")
+FITS = Path(__file__).with_name("fits")
+GENERAL = MainLoop.calibration
+
+
+def constants_file(calibration: str) -> Path:
+    return FITS / f"{calibration}_constants.json"
 
 
 @cache
-def fitted() -> CostConstants:
-    return CostConstants(**json.loads(CONSTANTS_FILE.read_text(encoding="utf-8")))
+def fitted(calibration: str = GENERAL) -> CostConstants:
+    return CostConstants(**json.loads(constants_file(calibration).read_text(encoding="utf-8")))
 
 
 class Estimate:
@@ -39,10 +44,10 @@ class Estimate:
         latency_us = k.l2_latency_us + k.dram_latency_us * np.minimum(read_mb / t.l2_mb, 1)
         latency_us += k.multicast_latency_us * np.log2(c.cluster_m * c.cluster_n)
         self.latency_ns = 1e3 * latency_us / (c.stages - 1)
-        serial_ns = self._mma_chain_ns() + parts[Term.SERIAL_NS]
-        self.decode_ns = t.ctas_per_sm * parts[Term.DECODE_NS]
-        limits_ns = self.tensor_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns, self.decode_ns
-        k_tile_ns = rounded_max(k.sm_sharpness, *limits_ns, serial_ns)
+        self.serial_ns = self._mma_chain_ns() + parts[Term.SERIAL_NS]
+        self.decode_ns = t.ctas_per_sm * parts[Term.DECODE_NS]  # measured to add to the tensor cores' time
+        limits_ns = self.tensor_ns + self.decode_ns, self.smem_ns, self.ingest_ns, self.issue_ns, self.latency_ns
+        k_tile_ns = rounded_max(k.sm_sharpness, *limits_ns, self.serial_ns)
         overhang_ns = (t.overhang_kb > 0) * self.ingest_ns + t.overhang_kb * k.overhang_kb_ns
         edge_ns = rounded_max(k.sm_sharpness, k_tile_ns, overhang_ns)
         self.edge_us = t.k_tiles * t.overhang_share * (edge_ns - k_tile_ns) / 1e3
@@ -56,7 +61,10 @@ class Estimate:
         busiest_us = rounded_max(k.sm_sharpness, main_us, (main_us + hidden_us) / 2) + earlier_us - hidden_us
 
         read_mb += t.inputs_mb
-        self.dram_us = read_mb / k.dram_rate + t.shared_mb / k.shared_read_rate + t.written_mb / k.dram_write_rate
+        # DRAM's rates are an H100's. The general fit, like the estimate of torch that it is held against, keeps them.
+        faster = 1 if t.selection.mainloop.calibration == GENERAL else t.gpu.rates.dram_tb_s / H100.rates.dram_tb_s
+        self.dram_us = (read_mb / k.dram_rate + t.written_mb / k.dram_write_rate) / faster
+        self.dram_us += t.shared_mb / k.shared_read_rate
         self.gpc_us = t.gpc_mb / k.gpc_rate
         steady_us = rounded_max(k.card_sharpness, busiest_us, self.dram_us, self.gpc_us, self._power_us(read_mb))
         self.start_us, self.fixup_us = self._start_us(), parts[Term.FIXUP_US]

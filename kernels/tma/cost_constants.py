@@ -26,7 +26,9 @@ class CostConstants:
     issue_ns: float
     scale_copy_ns: float
     block_copy_ns: float
-    decode_op_ns: float  # of one instruction of a warpgroup
+    decode_op_ns: float  # of one instruction of a warpgroup, to its SM
+    own_decode_op_ns: float  # and to that warpgroup
+    stage_read_ns: float  # from a stage's barrier to its first codes in registers
     wgmma_latency_ns: float
     promotion_drain_ns: float
     promotion_value_ns: float

@@ -152,6 +152,7 @@ class MainLoop(Part):
     kind = Kind.MAINLOOP
     promotes = False  # it waits for each k-tile's MMAs, whose second set of accumulators leaves few registers
     decodes = False  # it brings B to the MMAs through registers, from a packed weight
+    calibration = "general"  # which fit of the cost model prices its kernels
 
     @classmethod
     def depths(cls, signature: Signature) -> list[int]:

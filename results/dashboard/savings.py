@@ -43,7 +43,7 @@ class Estimator:
             return Target(row.time_us, "already tuned")
         guides = self._guides(row.problem)
         estimate_us = self._scaled_us(guides, row)
-        if row.torch_us and row.torch_us < min(row.time_us, estimate_us or math.inf):
+        if row.torch_us and not row.problem.weight_format and row.torch_us < min(row.time_us, estimate_us or math.inf):
             return Target(row.torch_us, "torch's time")
         if estimate_us is None:
             return Target(None, "nothing like it is tuned")
@@ -76,7 +76,7 @@ class Estimator:
 def _kind(p: Problem) -> Hashable:
     """Problems of one kind run on the same sort of kernel, under the same roof."""
     is_aligned = p.a_aligned and p.b_aligned and p.out_aligned
-    return p.dtype.bits, p.b_dtype.bits, p.precision, p.block_scaled, p.grouping, is_aligned
+    return p.dtype.bits, p.b_dtype.bits, p.precision, p.block_scaled, p.weight_format, p.grouping, is_aligned
 
 
 def _distance(first: Problem, second: Problem) -> float:

@@ -30,6 +30,7 @@ class Feature(Enum):
     SIBLINGS = "sibling products"
     GATED = "gated products"
     BLOCK_SCALES = "FP8 block scales"
+    QUANTISED = "quantised weights, decoded in the kernel"
     GROUPS_M = "groups along M"
     GROUPS_K = "groups along K"
     SPLIT_K = "K split among SMs"
@@ -51,6 +52,7 @@ LACKS = {
         Feature.REDUCTIONS: "its epilogue sees one element at a time",
         Feature.PAIRS: "its epilogue sees one element at a time",
         Feature.SIBLINGS: "its tiles all belong to one product",
+        Feature.QUANTISED: "its main loop does not decode them",
         Feature.SPLIT_K: "one CTA sums the whole of K",
     },
 }

@@ -17,6 +17,7 @@ from tilewright.kernels.epilogue.trace import trace
 from tilewright.kernels.family import GENERATED
 from tilewright.kernels.operands import Strides
 from tilewright.kernels.problem import Grouping, Precision, Problem
+from tilewright.kernels.weight_format import WeightFormat
 from tilewright.tuner.workloads.fusions import with_fusion
 
 uses = pytest.mark.uses
@@ -143,6 +144,11 @@ def test_a_gated_product(check):
 @uses(Feature.FP8, Feature.BLOCK_SCALES)
 def test_block_scales(check):
     check(ragged(dtype="e4m3", block_scaled=True))
+
+
+@uses(Feature.QUANTISED)
+def test_quantised_weights(check):
+    check(ragged(weight_format=WeightFormat.parse("int4-g64")))
 
 
 @uses(Feature.GROUPS_M)

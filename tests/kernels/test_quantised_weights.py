@@ -15,6 +15,8 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.problem import Grouping, Problem
 from tilewright.kernels.weight_format import Encoding, WeightFormat
+from tilewright.operators import dispatch, settings
+from tilewright.results.record import Key, Record
 from tilewright.tuner.workloads.fusions import with_fusion
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -177,3 +179,10 @@ def test_untuned_dispatch_has_a_flawless_kernel(format, gated):
         shortlist = FAMILY.shortlist(problem, H100)
         best = shortlist[FAMILY.predict_us(shortlist, problem, H100).argmin()]
         assert CUBINS.get(FAMILY.kernels(best, problem, H100)[0]).flaw is None
+
+
+def test_torch_s_time_on_the_plain_weight_never_wins_a_call():
+    problem = quantised(4096, 5120, 3072)
+    record = Record(Key(H100.name, problem), FAMILY.shortlist(problem, H100)[0], time_us=10.0, torch_us=9.0)
+    settings.home().store.add(record)
+    assert not record.torch_won and dispatch.choose(problem, H100).config == record.config

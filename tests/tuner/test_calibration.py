@@ -23,7 +23,7 @@ PROBLEMS = [Problem.of(8, 9216, 5120), Problem.of(300, 2560, 1152), Problem.of(5
 
 
 def test_no_problem_of_a_suite_is_fitted_on():
-    suites = read_workloads("dense", "untuned", "batched", "fused", "scaled", "grouped").problems
+    suites = read_workloads("dense", "untuned", "batched", "fused", "scaled", "grouped", "quantised").problems
     fitted_on = [*calibration_problems(), *untuned_problems()]
     assert not {(it.n, it.k) for it in fitted_on} & {(it.n, it.k) for it in suites}
 

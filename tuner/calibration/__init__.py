@@ -1,1 +1,1 @@
-"""What makes the Hopper family's `constants.json`, `correction.json` and `shortlist.json`."""
+"""What makes the Hopper family's `fits/` and `shortlist.json`."""

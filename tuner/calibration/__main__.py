@@ -1,12 +1,16 @@
 """`python -m tilewright.tuner.calibration record | fit`, in a checkout. Both rewrite files of the checkout."""
 
 import json
+from collections import defaultdict
 from dataclasses import asdict
+from typing import Annotated
 
 import typer
 
 from tilewright.kernels.hopper import correction, cost
+from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, WorkloadClass
+from tilewright.kernels.problem import Problem
 from tilewright.operators import settings
 from tilewright.tuner.calibration import fitting, recording, shortlisting, sweep_file
 from tilewright.tuner.measure.subprocess.client import SubprocessTimer
@@ -31,23 +35,36 @@ def record() -> None:
 
 
 @app.command()
-def fit() -> None:
+def fit(calibrations: Annotated[list[str] | None, typer.Argument(help="All of them by default.")] = None) -> None:
     """Fit the cost model to those times, and pick the shortlists under it. It needs no GPU."""
-    evidence = list(map(fitting.Evidence.of, sweep_file.read_sweeps()))
-    constants = fitting.fit_constants(evidence, cost.fitted())
-    layers = {name: layer.tolist() for name, layer in asdict(fitting.fit_correction(evidence, constants)).items()}
-    correction.CORRECTION_FILE.write_text(json.dumps(layers) + "\n", encoding="utf-8")
-    cost.CONSTANTS_FILE.write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
+    evidence = defaultdict(list)
+    for sweep in sweep_file.read_sweeps():
+        evidence[_calibration(sweep.key.problem)].append(fitting.Evidence.of(sweep))
+    if unknown := set(calibrations or ()) - set(evidence):
+        raise typer.BadParameter(f"Expected some of {', '.join(evidence)}, but got {', '.join(unknown)}.")
+    for name in calibrations or evidence:
+        constants = fitting.fit_constants(evidence[name], cost.fitted(name))
+        network = asdict(fitting.fit_correction(evidence[name], constants))
+        layers = json.dumps({layer: weights.tolist() for layer, weights in network.items()})
+        correction.correction_file(name).write_text(layers + "\n", encoding="utf-8")
+        cost.constants_file(name).write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
     cost.fitted.cache_clear()
-    lists = ",\n".join(f'"{workload}": [\n{_shortlist_lines(workload)}\n]' for workload in WorkloadClass)
-    SHORTLIST_FILE.write_text(f"{{\n{lists}\n}}\n", encoding="utf-8")
+    shortlists = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
+    for workload in WorkloadClass:
+        problems, cubins = shortlisting.problems_of(workload, PROBLEMS), settings.cubins()
+        if _calibration(problems[0]) in (calibrations or evidence):
+            shortlists[workload] = shortlisting.entries(shortlisting.pick(problems, cubins), problems, cubins)
+    SHORTLIST_FILE.write_text(_one_config_a_line(shortlists), encoding="utf-8")
 
 
-def _shortlist_lines(workload: WorkloadClass) -> str:
-    """One config a line, for the sake of diffs."""
-    problems, cubins = shortlisting.problems_of(workload, PROBLEMS), settings.cubins()
-    entries = shortlisting.entries(shortlisting.pick(problems, cubins), problems, cubins)
-    return ",\n".join(f" {json.dumps(entry)}" for entry in entries)
+def _calibration(problem: Problem) -> str:
+    return select(problem).mainloop.calibration
+
+
+def _one_config_a_line(shortlists: dict[str, list[dict[str, int]]]) -> str:
+    """For the sake of diffs."""
+    lines = {name: ",\n".join(f" {json.dumps(entry)}" for entry in entries) for name, entries in shortlists.items()}
+    return "{\n" + ",\n".join(f'"{name}": [\n{text}\n]' for name, text in lines.items()) + "\n}\n"
 
 
 if __name__ == "__main__":

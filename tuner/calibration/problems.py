@@ -17,6 +17,7 @@ from tilewright.tuner.workloads.fusions import with_fusion
 MOST_ROWS = 8192
 SIDES = (256, 32768)  # of a weight
 MOST_WEIGHTS = 150e6  # elements
+LEAST_QUANTISED = 6.5e6  # elements
 SIDE_STEP = 128
 BRIEF_FLOPS = 3e11  # a longer call teaches no more, and takes longer to time
 LADDERS = ((4, MOST_ROWS, 48), (200, MOST_ROWS, 40))  # of M. In the second, how tiles fill the waves decides
@@ -73,6 +74,28 @@ def untuned_problems() -> list[Problem]:
         *(replace(it.with_m(it.m + -it.m % 8), a_major=Major.M, b_major=Major.N) for it in islice(tall, 8)),
         *(with_fusion(it, name) for name in ("bias", "gated_silu") for it in islice(tall, 5)),
     ]
+
+
+def quantised_problems(seed: int) -> list[Problem]:
+    """Most have few rows, as such a weight's calls do. Each other format is there for its decoder's cost."""
+    formats = [WEIGHT_FORMATS[0] if place % 2 else WEIGHT_FORMATS[2 + place // 2 % 5] for place in range(60)]
+    plain = _over_ladder(seed, count=len(formats), most_rows=1500)
+    gated = (with_fusion(it, "gated_silu") for it in _over_ladder(seed + 1, count=10, most_rows=600))
+    pairs = [*zip(plain, formats, strict=True), *((it, WEIGHT_FORMATS[0]) for it in gated)]
+    return [replace(problem, weight_format=WeightFormat.parse(text)) for problem, text in pairs]
+
+
+def block_scaled_problems(seed: int) -> list[Problem]:
+    """Their M is a multiple of 4, so that A's scales are aligned."""
+    drawn = _over_ladder(seed, count=44, most_rows=MOST_ROWS)
+    return [Problem.of(it.m + -it.m % 4, it.n, it.k, "e4m3", block_scaled=True) for it in drawn]
+
+
+def _over_ladder(seed: int, count: int, most_rows: int) -> list[Problem]:
+    """Weights of the sizes that are worth quantising, and each M of a ladder."""
+    drawn = (it for it in random_problems(seed, round_every=2) if it.n * it.k >= LEAST_QUANTISED and it.n > 1000)
+    ladder = np.geomspace(4, most_rows, count).round().astype(int).tolist()
+    return [next(it for other in drawn if (it := other.with_m(m)).flops < BRIEF_FLOPS) for m in ladder]
 
 
 def quantised_somehow(problem: Problem) -> Problem:

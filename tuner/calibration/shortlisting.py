@@ -14,13 +14,14 @@ from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, WorkloadClass, entry_of
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
-from tilewright.tuner.calibration.problems import quantised_somehow, random_problems
+from tilewright.tuner.calibration.problems import LEAST_QUANTISED, quantised_somehow, random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
 MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs at most 32
 MOST_CONFIGS = 60  # each costs a new shape some microseconds
 LEADERS = 4  # of each problem, which may be picked
 WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
+SMALL_EVERY = 7  # problems. Few of the weights that are quantised are small
 WORST = 3.0  # times the best, for a config that is illegal too
 
 
@@ -47,7 +48,10 @@ VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
 
 
 def problems_of(workload: WorkloadClass, count: int) -> list[Problem]:
-    varied = map(VARIANTS.get(workload, lambda problem: problem), random_problems(seed=1, round_every=2))
+    drawn = random_problems(seed=1, round_every=2)
+    if workload in (WorkloadClass.QUANTISED, WorkloadClass.QUANTISED_GATED, WorkloadClass.BLOCK_SCALED):
+        drawn = (it for place, it in enumerate(drawn) if it.n * it.k >= LEAST_QUANTISED or place % SMALL_EVERY == 0)
+    varied = map(VARIANTS.get(workload, lambda problem: problem), drawn)
     return list(islice((problem for problem in varied if WorkloadClass.of(problem) is workload), count))
 
 

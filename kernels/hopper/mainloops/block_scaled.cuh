@@ -35,14 +35,17 @@ class BlockScaledMainLoop {
   static constexpr int TURN_BARRIER = 14;  // a named one, and the next for the second consumer
 
   const int warpgroup;
-  const u64 first_a, first_b;  // the descriptors in stage 0
+  const int first_row;         // of this thread, in a tile
+  const u32 first_a, first_b;  // the low words of the descriptors in stage 0
   Acc products[ATOM_VALUES];
   float scales[ATOM_VALUES];  // few of them differ
 
+  // Without the shuffles, ptxas works each of these out again between a promotion and the next wgmma.
   DEVICE explicit BlockScaledMainLoop(int warpgroup)
       : warpgroup(warpgroup),
-        first_a(smem_descriptor<SmemA>(shared_address(A_TILE_AT), atom_m(warpgroup, 0), 0, 0)),
-        first_b(smem_descriptor<SmemB>(shared_address(B_TILE_AT), atom_n(warpgroup, 0), 0, 0)) {}
+        first_row(__shfl_sync(~0u, atom_m(warpgroup, 0) + thread_m(warpgroup_thread()), lane())),
+        first_a(__shfl_sync(~0u, u32(smem_descriptor<SmemA>(shared_address(A_TILE_AT), atom_m(warpgroup, 0), 0, 0)), 0)),
+        first_b(__shfl_sync(~0u, u32(smem_descriptor<SmemB>(shared_address(B_TILE_AT), atom_n(warpgroup, 0), 0, 0)), 0)) {}
 
   // Left to themselves, two consumers' wgmmas interleave and end together, and then both promote at once.
   DEVICE void wait_for_turn() const {
@@ -51,13 +54,12 @@ class BlockScaledMainLoop {
 
   DEVICE void issue(u32 stage, int atom, bool waits = true) {
     const u32 step = stage * ((a_tile_at(1) - A_TILE_AT) / 16);
-    u64 a = first_a + step, b = first_b + step;
+    u64 a = SmemA::DESCRIPTOR >> 32 << 32 | (first_a + step), b = SmemB::DESCRIPTOR >> 32 << 32 | (first_b + step);
     asm("" : "+l"(a), "+l"(b));  // or the compiler builds each instruction's descriptors afresh
-    const float* rows = reinterpret_cast<const float*>(shared_memory + a_scales_at(stage)) + atom_m(warpgroup, atom);
+    const float* rows = reinterpret_cast<const float*>(shared_memory + a_scales_at(stage)) + atom_m(0, atom);
     const float* cols = reinterpret_cast<const float*>(shared_memory + b_scales_at(stage)) + atom_n(warpgroup, atom) / SCALE_COLS;
     float of_col[ATOM_VALUES];
-    UNROLL for (int v = 0; v < ATOM_VALUES; ++v)
-      scales[v] = rows[thread_m(warpgroup_thread()) + value_m(v)], of_col[v] = cols[value_n(v) / SCALE_COLS];
+    UNROLL for (int v = 0; v < ATOM_VALUES; ++v) scales[v] = rows[first_row + value_m(v)], of_col[v] = cols[value_n(v) / SCALE_COLS];
     if (waits) wait_for_turn();
     wgmma_fence();
     UNROLL for (int k = 0; k < TILE_K; k += ATOM_K)

@@ -9,9 +9,12 @@ from tilewright.kernels.tma.part import Costs, Term
 from tilewright.kernels.tma.schedule import TileSchedule
 from tilewright.layouts.tiling import Tiling
 
+TURN_VALUES = 64  # from this many a thread, two consumers keep the tensor cores busy enough to gain by turns
+
 
 class BlockScaledMainLoop(PromotingMainLoop):
     device_type = "BlockScaledMainLoop"
+    calibration = "block_scaled"
 
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
@@ -27,6 +30,6 @@ class BlockScaledMainLoop(PromotingMainLoop):
         yield Term.SERIAL_NS, schedule.config.values * schedule.config.swap * k.swapped_scale_ns
 
     def definitions(self) -> str:
-        c, tiling = self.tile.config, self.tile.tiling
-        takes_turns = c.consumers == 2 and not c.pingpong and tiling.values > tiling.atom.values
+        c = self.tile.config
+        takes_turns = c.consumers == 2 and not c.pingpong and self.tile.tiling.values >= TURN_VALUES
         return constants(TAKES_TURNS=takes_turns) + super().definitions()

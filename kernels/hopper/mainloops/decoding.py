@@ -20,6 +20,7 @@ MANY_VALUES = 128
 class DecodingMainLoop(WgmmaMainLoop):
     device_type = "DecodingMainLoop"
     decodes = True
+    calibration = "decoding"
 
     @classmethod
     def depths(cls, signature: Signature) -> list[int]:
