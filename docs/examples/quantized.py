@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from statistics import geometric_mean, median
 
 import torch
@@ -20,6 +21,7 @@ LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 LLAMA_70B = [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)]
 TOKENS = (128, 256, 2048, 4096)
 COLD_BYTES = 200 << 20  # of weights that are taken in turn, so that none is in L2
+BURST_US = 1000
 ROUNDS = 5
 
 
@@ -44,7 +46,9 @@ def race(sides):
 
 
 def multiply(inputs, weights, small):
-    for x, weight in zip(inputs, weights, strict=True):
+    """With each weight at least once."""
+    rough_us = max(len(inputs[0]) / 400e6, 1 / 2e6) * weights[0].numel()
+    for x, weight in islice(cycle(zip(inputs, weights, strict=True)), max(len(weights), round(BURST_US / rough_us))):
         small.add_(1)  # a model has other kernels between its products
         functional.linear(x, weight)
 

@@ -70,4 +70,5 @@ def test_llama(run):
 
 def test_quantized(run):
     smaller = {"LLAMA_8B + LLAMA_70B": "[(128, 256)]", "200 << 20": "1", "(128, 256, 2048, 4096)": "(8,)"}
-    assert run("quantized.py", "layers", smaller=smaller | {"ROUNDS = 5": "ROUNDS = 1"}).count("times bf16") == 2
+    smaller |= {"ROUNDS = 5": "ROUNDS = 1", "BURST_US = 1000": "BURST_US = 0"}
+    assert run("quantized.py", "layers", smaller=smaller).count("times bf16") == 2

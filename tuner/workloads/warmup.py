@@ -58,11 +58,8 @@ def _kernels(problem: Problem, gpu: Gpu, options: settings.Options, flaws: dict[
     for choice in dispatch.choices(problem, gpu, options):
         kernels = family(choice.family).kernels(choice.config, problem, gpu) if choice.config else ()
         if not (flawed := [flaws[kernel] for kernel in kernels if kernel in flaws]):
-            return kernels and (
-                *kernels,
-                *helper_kernels.beside(problem, gpu),
-                *logit_gradient.kernels_after(problem, gpu),
-            )
+            beside = (*helper_kernels.beside(problem, gpu), *logit_gradient.kernels_after(problem, gpu))
+            return kernels and (*kernels, *(kernel for kernel in beside if kernel not in flaws))
         reason = reason or flawed[0]
     dispatch.fallback(f"No kernel for {problem} could be compiled. {reason}", options)  # raises if torch may not run
     return ()
