@@ -13,7 +13,7 @@ _NO_PRODUCT = re.compile(
 
 
 def our_share(kernels: Kernels) -> float | None:
-    """Of the time of the products, without attention's."""
+    """Of the time of the products, without fused attention."""
     products = [(name, time_us) for name, time_us in kernels if not _NO_PRODUCT.search(name)]
     ours = sum(time_us for name, time_us in products if _OURS.match(name))
     total = sum(time_us for name, time_us in products if _OURS.match(name) or _TORCHS.search(name))
