@@ -230,6 +230,11 @@ DEVICE void cp_async_16(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(target), "l"(source) : "memory");
 }
 
+DEVICE void cp_async_16_if(bool wanted, u32 target, const void* source) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
+               :: "r"(int(wanted)), "r"(target), "l"(source) : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int NEWEST> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(NEWEST) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -823,6 +828,8 @@ static constexpr int ATOM_SUBTILES = 4;
 static constexpr int SUBTILE_M = 64;
 static constexpr int SUBTILE_N = 64;
 static constexpr int SUBTILE_VALUES = 32;
+static constexpr DEVICE int copy_m(u32 thread) { return thread % 16 + thread / 32 * 16; }
+static constexpr DEVICE int copy_n(u32 thread) { return thread / 16 % 2 * 8; }
 
 // A warpgroup's accumulators pass through the epilogue in subtiles, each a SUBTILE_M x SUBTILE_N part of an atom.
 static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover a plane");
@@ -860,7 +867,7 @@ template <class Element> struct OutFragment {
 
   DEVICE void convert(const Results& results, const Subtile& subtile) {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; v += PAIRED ? 2 : 1) {
-      if (v >= subtile.values) continue;
+      if (!ROLLED && v >= subtile.values) continue;
       if constexpr (PAIRED) pairs[v / 2] = pack<Element>(results[v], results[v + 1]);
       else elements[v] = narrow<Element>(results[v]);
     }
@@ -885,6 +892,7 @@ class EpilogueOp {
   DEVICE void after_k_tile(int k_tile, bool owns_result) {}
   DEVICE void after_main_loop() {}  // its last MMAs may still be in flight
   DEVICE void begin_subtiles() {}
+  DEVICE void gather(const Subtile& subtile, const Accumulators& acc) {}  // only here is the subtile sure to be a constant
   DEVICE void begin_subtile(int index, const Subtile& subtile) {}
   template <class Tensor> void read(const Tensor& input, const Subtile& subtile, int v) const = delete;  // by a load, for its input
   DEVICE void store(int index, const Subtile& subtile, const Results (&results)[OUTPUTS]) {}
@@ -921,69 +929,71 @@ template <class... Ops> struct EpilogueOps : Ops... {
   DEVICE void run(const Accumulators& acc) {
     (op<Ops>().begin_subtiles(), ...);
     if constexpr (ROLLED) {
-      NO_UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, gathered(acc, index).sums);
+      NO_UNROLL for (int index = 0; index < SUBTILES; ++index) {
+        Sums sums = {};
+        gather_one_of<0, SUBTILES>(sums, acc, index);
+        run_subtile(index, sums);
+      }
     } else {
-      UNROLL for (int index = 0; index < SUBTILES; ++index) run_subtile(index, acc);
+      UNROLL for (int index = 0; index < SUBTILES; ++index) {
+        Sums sums;
+        gather_subtile(sums, acc, index);
+        run_subtile(index, sums);
+      }
     }
     (op<Ops>().end_tile(), ...);
   }
 
  private:
+  using Sums = Acc[PLANES][SUBTILE_VALUES];
+
   const EpilogueOp own;
 
   template <class Op> DEVICE Op& op() { return *this; }
 
-  // A subtile's accumulators, in the places of the first subtile's. Registers cannot be indexed, so each is a branch.
-  struct Gathered { Accumulators sums; };
-
-  DEVICE Gathered gathered(const Accumulators& acc, int wanted) const {
-    Gathered found;
-    gather<0, SUBTILES>(found.sums, acc, wanted);
-    return found;
+  // Registers cannot be indexed, so a rolled loop has a branch for each subtile.
+  template <int FIRST, int END> DEVICE void gather_one_of(Sums& sums, const Accumulators& acc, int index) {
+    if constexpr (END - FIRST == 1) gather_subtile(sums, acc, FIRST);
+    else if (index < (FIRST + END) / 2) gather_one_of<FIRST, (FIRST + END) / 2>(sums, acc, index);
+    else gather_one_of<(FIRST + END) / 2, END>(sums, acc, index);
   }
 
-  template <int FIRST, int END> DEVICE void gather(Accumulators& sums, const Accumulators& acc, int wanted) const {
-    if constexpr (END - FIRST > 1) {
-      if (wanted < (FIRST + END) / 2) gather<FIRST, (FIRST + END) / 2>(sums, acc, wanted);
-      else gather<(FIRST + END) / 2, END>(sums, acc, wanted);
-    } else {
-      const Subtile subtile = own.subtile_of(own.work, FIRST);
-      UNROLL for (int first = 0; first < VALUES; first += VALUES / PLANES)
-        UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) sums[first + v] = v < subtile.values ? afresh(acc[first + subtile.first_value + v]) : 0;
-    }
+  // A gated tile's second plane is the second half of the accumulators. Heavy work that began subtiles early would spill.
+  DEVICE void gather_subtile(Sums& sums, const Accumulators& acc, int index) {
+    const Subtile subtile = own.subtile_of(own.work, index);
+    UNROLL for (int plane = 0; plane < PLANES; ++plane)
+      UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
+        if (v >= subtile.values) continue;
+        const Acc sum = acc[plane * (VALUES / PLANES) + subtile.first_value + v];
+        sums[plane][v] = HEAVY ? afresh(sum) : sum;
+      }
+    (op<Ops>().gather(subtile, acc), ...);
   }
 
-  DEVICE void run_subtile(int index, const Accumulators& acc) {
+  DEVICE void run_subtile(int index, const Sums& sums) {
     const Subtile subtile = own.subtile_of(own.work, index);
     Results results[OUTPUTS];
     (op<Ops>().begin_subtile(index, subtile), ...);
-    compute(results, acc, subtile);
+    compute(results, sums, subtile);
     (op<Ops>().store(index, subtile, results), ...);
   }
 
-  template <class Input> DEVICE auto fetch(const Input& input, const Accumulators&, const Subtile& subtile, int v) const {
-    return this->read(input, subtile, v);
+  template <class Input> DEVICE auto fetch(const Input& input, const Subtile& subtile, int v) const { return this->read(input, subtile, v); }
+
+  template <class Step> DEVICE Real fetch(const Partner<Step>& step, const Subtile& subtile, int v) const {
+    return this->read_partner(step, *this, subtile, v);
   }
 
-  template <class Step> DEVICE Real fetch(const Partner<Step>& step, const Accumulators& acc, const Subtile& subtile, int v) const {
-    return this->read_partner(step, *this, acc, subtile.first_value + v);
-  }
-
-  // A gated tile's second plane is the second half of the accumulators.
-  DEVICE void compute(Results (&results)[OUTPUTS], const Accumulators& acc, const Subtile& subtile) const {
+  // A rolled loop computes a short subtile's missing values too, and drops them.
+  DEVICE void compute(Results (&results)[OUTPUTS], const Sums& sums, const Subtile& subtile) const {
     UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) {
       if (!ROLLED && v >= subtile.values) continue;
-      const int value = ROLLED ? v : subtile.first_value + v;
       if constexpr (PLAIN) {
-        results[0][v] = acc[value];
+        results[0][v] = sums[0][v];
       } else {
         Real planes[PLANES], outputs[OUTPUTS];
-        UNROLL for (int plane = 0; plane < PLANES; ++plane) {
-          const Acc sum = acc[plane * (VALUES / PLANES) + value];
-          planes[plane] = HEAVY && !ROLLED ? afresh(sum) : sum;  // work that began subtiles early would spill
-        }
-        const auto read = [&](const auto& input) { return fetch(input, acc, subtile, v); };
-        epilogue(own.params.inputs[subtile.sibling], read, planes, outputs);
+        UNROLL for (int plane = 0; plane < PLANES; ++plane) planes[plane] = sums[plane][v];
+        epilogue(own.params.inputs[subtile.sibling], [&](const auto& input) { return fetch(input, subtile, v); }, planes, outputs);
         UNROLL for (int output = 0; output < OUTPUTS; ++output) results[output][v] = outputs[output];
       }
     }
@@ -1001,8 +1011,6 @@ template <> struct BufferLayout<2> {
   static constexpr DEVICE int offset(u32 m, u32 n) { return m * 128 + n * 2; }
   static constexpr DEVICE int swizzle(int x) { return x ^ (x >> 3 & 112); }
 };
-static constexpr DEVICE int copy_m(u32 thread) { return thread % 16 + thread / 32 * 16; }
-static constexpr DEVICE int copy_n(u32 thread) { return thread / 16 % 2 * 8; }
 
 // Results leave through a warpgroup's output buffers in shared memory, from which TMA or coalesced stores take whole rows.
 static_assert(OUT_BUFFERS_BYTES == CONSUMERS * BUFFERS * BUFFER_BYTES && BUFFER_BYTES >= SUBTILE_M * SUBTILE_N * sizeof(Out));

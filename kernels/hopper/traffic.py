@@ -65,8 +65,8 @@ class Traffic:
         moves_m, moves_n = self._last_tile_moves()
         m, n = problem.m, problem.n * problem.planes
         past_m = np.minimum(s.tiles_m * c.cluster_m * c.tile_m - m, c.tile_m) * (~moves_m & (c.tile_m < m))
-        if not problem.epilogue.is_heavy:  # a cluster's spare tile, with a box as short as A
-            past_m = past_m + m * (~moves_m & (c.tile_m >= m) & (c.cluster_m > 1))
+        if not problem.epilogue.is_heavy:  # a cluster's spare tile loads as many rows as A has, and holds up its peer
+            past_m = past_m + 2 * m * (~moves_m & (c.tile_m >= m) & (c.cluster_m > 1))
         past_n = np.minimum(s.tiles_n * c.cluster_n * c.tile_n - n, c.tile_n) * ~(moves_n & (c.tile_n <= n))
         self.overhang_kb = np.maximum(past_m * a_row_kb, past_n * b_row_kb)
         self.overhang_share = 1 / np.minimum(self.tiles, np.where(past_m > past_n, s.tiles_m, s.tiles_n))

@@ -101,6 +101,11 @@ DEVICE void cp_async_16(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(target), "l"(source) : "memory");
 }
 
+DEVICE void cp_async_16_if(bool wanted, u32 target, const void* source) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
+               :: "r"(int(wanted)), "r"(target), "l"(source) : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int NEWEST> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(NEWEST) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

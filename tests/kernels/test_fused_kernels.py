@@ -48,6 +48,10 @@ def fused(program, m=152, n=200, k=136, **rest):
     return Problem.of(m, n, k, epilogue=Program.parse(PROGRAMS.get(program, program)), **rest)
 
 
+LONG = (
+    "matrix:fp32,row:bf16,column:fp32,matrix:bf16;total in0,add acc0 in1,neg t1,mul t2 in2,sigmoid t3,div t4 t0,div t5 "
+    "in3,sqrt t6,to_fp32 t7,partial_sums t7,column_sum t7,row_max t7;t8,t9,t10,t11"
+)
 QKV = (264, 72, 8)
 INT4 = WeightFormat.parse("int4-g128")
 CASES = {
@@ -74,6 +78,8 @@ CASES = {
     "exact sums": (fused("exact sums", k=144, dtype="int8"), LARGE | {"tile_k": 128}),
     "gate's gradient": (fused("gate's gradient", b_major="n"), LARGE | {"pingpong": True}),
     "a mask and a wide input": (fused("masked", 131, 203), SWAPPED | {"stream_k": 2}),
+    "a long program": (fused(LONG, 131, 208, siblings=(144, 64)), IN_TURNS),
+    "a long program with pairs": (fused(LONG.replace("neg t1", "partner t1 8.0"), n=208), MEDIUM | {"tile_n": 208}),
     "rotary": (fused(rotary(64), siblings=(256, 128, 128)), IN_TURNS),
     "rotary, split": (fused(rotary(64), 5, siblings=(256, 128, 128)), DECODE | {"tile_n": 128, "cluster_k": 2}),
     "rotary, heads of 80": (fused(rotary(40), n=240), MEDIUM),

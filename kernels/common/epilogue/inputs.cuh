@@ -11,10 +11,14 @@ template <int PLACE, class T, bool BATCHED, bool ROWS, bool COLS, u32 PERIOD = 0
   const u8* data;
   u64 batch_stride_bytes, row_stride_bytes, col_stride_bytes;
 
+  static DEVICE u32 wrapped(u32 col) {
+    if constexpr (PERIOD > 0) return col % PERIOD;
+    else return col;
+  }
+
   DEVICE const T* address(u32 batch, u32 row, u32 col) const {
-    if constexpr (PERIOD > 0) col %= PERIOD;
     return reinterpret_cast<const T*>(data + (BATCHED ? batch * batch_stride_bytes : 0) + (ROWS ? row * row_stride_bytes : 0) +
-                                      (COLS ? col * col_stride_bytes : 0));
+                                      (COLS ? wrapped(col) * col_stride_bytes : 0));
   }
 
   // Whether each row is a run of aligned 16-byte vectors.

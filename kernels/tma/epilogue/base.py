@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilewright.kernels.common.epilogue.cuda import inputs_type
 from tilewright.kernels.common.epilogue.precision import is_quick, stored_dtypes
-from tilewright.kernels.cuda import constants
+from tilewright.kernels.cuda import constants, index_function
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.operations import FUNCTIONS, REDUCTIONS, VIEWS
 from tilewright.kernels.epilogue.program import IDENTITY, Program
@@ -18,13 +18,15 @@ from tilewright.kernels.tma.part import Call, Costs, Declared, Kind, Part, Rules
 from tilewright.kernels.tma.schedule import Counts, TileSchedule, ceil_div
 from tilewright.kernels.tma.tile import CtaTile
 from tilewright.kernels.views import MatrixView
-from tilewright.layouts.atoms import WARP, WARPGROUP, WGMMA_ROWS
+from tilewright.layouts import Layout, composition
+from tilewright.layouts.atoms import WARP, WARPGROUP, WGMMA_ROWS, matrix_copy_rows, wgmma
 from tilewright.layouts.tiling import Tiling
 
 PROGRAM_REGISTERS = 8
 WIDE_COLS, NARROW_COLS = 64, 32  # of a subtile
 WARP_ROWS = WGMMA_ROWS * WARP // WARPGROUP  # of an atom
 UNALIGNED_SLOWDOWN = 3
+MOST_UNROLLED_STEPS = 700  # weighted ones, of all a thread's values: about 100 KB of instructions
 ARITHMETIC_SHARE = 0.2  # of a function's time
 EXACT_STEPS = 2  # that a function adds at fp32's full precision
 
@@ -70,6 +72,13 @@ class Subtiles(NamedTuple):
         """How many a consumer stores for each tile."""
         return self.in_tile * len(self.tile.signature.epilogue.stored)
 
+    @property
+    def are_rolled(self) -> bool:
+        """Whether they share their code. That is a little slower, unless a copy for each would outgrow the cache."""
+        program, signature = self.tile.signature.epilogue, self.tile.signature
+        steps = self.in_tile * self.values * _weighted_steps(program, is_quick(signature))
+        return program.is_heavy and steps > MOST_UNROLLED_STEPS
+
 
 class SubtileLoop(EpilogueOp):
     @classmethod
@@ -104,9 +113,9 @@ class SubtileLoop(EpilogueOp):
         inputs = [tensors[input_slot(index)] for index in range(len(problem.epilogue.inputs))]
         return dict(zip(OUT_SLOTS, evaluate(problem.epilogue, products, inputs), strict=False))
 
-    def __init__(self, subtiles: Subtiles, rolled: bool) -> None:
+    def __init__(self, subtiles: Subtiles) -> None:
         super().__init__(subtiles.tile)
-        self.subtiles, self._rolled = subtiles, rolled
+        self.subtiles = subtiles
 
     def params(self) -> Declared:
         signature = self.tile.signature
@@ -118,7 +127,11 @@ class SubtileLoop(EpilogueOp):
         it, signature = self.subtiles, self.tile.signature
         (rows, cols), result = it.extents, "Acc" if signature.epilogue == IDENTITY else "Real"
         shape = constants(SUBTILE_M=rows, SUBTILE_N=cols, SUBTILE_VALUES=it.values)
-        return constants(Result=result, ROLLED=self._rolled, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom) + shape
+        return (
+            constants(Result=result, ROLLED=it.are_rolled, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom)
+            + shape
+            + _copy_maps(self.tile.config.swap)
+        )
 
 
 def outputs(call: Call, signature: Signature) -> list[MatrixView]:
@@ -138,3 +151,14 @@ def _weighted_steps(program: Program, quick: bool) -> float:
     functions = sum(op in FUNCTIONS for op in ops)
     whole = max(functions, min(len(ops), 2))
     return whole + ARITHMETIC_SHARE * (len(ops) - whole) + (0 if quick else EXACT_STEPS * functions)
+
+
+@cache
+def _copy_maps(swap: bool) -> str:
+    """Where the row that each thread gives `stmatrix` or `ldmatrix` starts."""
+    atom = wgmma(16)
+    starts = matrix_copy_rows(atom.accumulator, transposed=swap)
+    return "".join(
+        index_function(f"copy_{name}", thread=composition(Layout((atom.rows, atom.cols), axis), starts))
+        for name, axis in zip("nm" if swap else "mn", ((1, 0), (0, 1)), strict=True)
+    )

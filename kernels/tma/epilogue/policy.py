@@ -26,8 +26,6 @@ MOST_PREFETCHED = 48  # elements in a thread's registers. Each is a load of its 
 LEAST_STAGES = 3  # that room for an input must leave
 LEAST_STAGES_BESIDE_RINGS = 4  # that rings of two slots must leave
 MOST_SLOTS = 4
-HEAVY_COLS = NARROW_COLS
-ROLLS = False
 
 
 def policy_parts(program: Program) -> list[type[Part]]:
@@ -44,11 +42,7 @@ def policy_parts(program: Program) -> list[type[Part]]:
 class EpiloguePolicy:
     def __init__(self, tile: CtaTile, promotes: bool, spare_bytes: int, spare_registers: int) -> None:
         program = tile.signature.epilogue
-        self._tile, self._promotes, self._narrow = (
-            tile,
-            promotes,
-            Subtiles(tile, HEAVY_COLS if program.is_heavy else NARROW_COLS),
-        )
+        self._tile, self._promotes = tile, promotes
         self._has_buffers = bool(program.stored) and not tile.config.direct_store
         self._totals = []
         for name in program.totalled:
@@ -59,9 +53,15 @@ class EpiloguePolicy:
         self._tensors = {name: given for name, given in program.tensors.items() if name not in program.totalled}
         # The registers that a program is granted anyway can hold its first few inputs, unless they are in use.
         room = min(spare_registers + (-1 if promotes or program.is_heavy else 1) * PROGRAM_REGISTERS, MOST_PREFETCHED)
-        self._rolled = ROLLS and program.is_heavy and not program.pair_distance and self._narrow.in_tile >= 4
-        room *= not self._rolled
         loads = [RegisterLoad(tile, name, given) for name, given in self._tensors.items() if RegisterLoad.takes(given)]
+        if (
+            program.pair_distance and self._subtiles(NARROW_COLS).are_rolled
+        ):  # it gathers no registers for a partner's column
+            loads = [
+                it
+                for it in loads
+                if not (it.name in program.needed_by_partners and self._tensors[it.name].kind.has_cols)
+            ]
         self._in_registers: dict[str, RegisterLoad] = {}
         for load in sorted(loads, key=RegisterLoad.held_registers):
             if load.held_registers() <= room:
@@ -72,7 +72,7 @@ class EpiloguePolicy:
         for_smem = (name for name, given in others.items() if SmemLoad.takes(given, tile.signature))
         self._for_smem = next(for_smem, None) if self._has_buffers else None
         self._staged = [name for name in others if StagedLoad.takes(name, program)]
-        self._slots_bytes = sum(StagedLoad.slots_bytes(self._narrow, name) for name in self._staged)
+        self._slots_bytes = sum(StagedLoad.slots_bytes(tile, name) for name in self._staged)
 
     def fit_rules(self) -> Rules:
         yield self._spare_bytes >= 0, "the stages do not fit in shared memory"
@@ -83,7 +83,7 @@ class EpiloguePolicy:
         def leaves(size_bytes: int, stages: int) -> bool:
             return self._spare_bytes - size_bytes >= (stages - self._tile.config.stages) * stage_bytes
 
-        wanted = self._two_buffers_bytes(self._narrow.cols) + self._slots_bytes
+        wanted = self._two_buffers_bytes(NARROW_COLS) + self._slots_bytes
         if self._for_smem and leaves(self._whole_tile_bytes(NARROW_COLS), LEAST_STAGES):
             wanted = max(wanted, self._whole_tile_bytes(NARROW_COLS))
         elif self._most_slots > 1 and leaves(wanted + self._slots_bytes, LEAST_STAGES_BESIDE_RINGS):
@@ -95,33 +95,32 @@ class EpiloguePolicy:
         has_room = self._for_smem and self._spare_bytes >= self._whole_tile_bytes(NARROW_COLS)
         in_smem = self._for_smem if has_room else None
         subtiles = self._subtiles(self._subtile_cols(bool(in_smem)))
-        staged = {name: StagedLoad(self._narrow, name, slots, len(self._staged)) for name in self._staged if slots > 0}
+        staged = {name: StagedLoad(tile, name, slots, len(self._staged)) for name in self._staged if slots > 0}
         loads = [
             self._in_registers.get(name) or (SmemLoad if name == in_smem else GlobalLoad)(tile, name)
             for name in self._tensors
             if name not in staged
         ]
         stores = self._stores(subtiles, self._spare_bytes - slots * self._slots_bytes, bool(in_smem))
-        # A ring is refilled before the store, which may wait.
-        parts: list[Part] = [SubtileLoop(subtiles, self._rolled), *staged.values(), *stores, *loads, *self._totals]
+        parts: list[Part] = [SubtileLoop(subtiles), *staged.values(), *stores, *loads, *self._totals]
         parts += [Reducer(subtiles, *entry) for entry in program.reductions.items()]
         parts += [Pairs(tile)] if program.pair_distance else []
         return parts + ([Indices(tile)] if program.ops.intersection(INDICES) else [])
 
     @property
     def _most_slots(self) -> int:
-        return min(MOST_SLOTS, self._narrow.in_tile) if self._staged else 0
+        return min(MOST_SLOTS, self._subtiles(NARROW_COLS).in_tile) if self._staged else 0
 
     @property
     def _slots(self) -> int:
         """In each ring."""
-        free_bytes = max(0, self._spare_bytes - self._two_buffers_bytes(self._narrow.cols))
+        free_bytes = max(0, self._spare_bytes - self._two_buffers_bytes(NARROW_COLS))
         return min(self._most_slots, free_bytes // max(1, self._slots_bytes))
 
     def _subtile_cols(self, holds_input: bool) -> int:
         """A thread keeps a subtile of each output, and of each input that it reads at the end."""
         if self._tile.signature.epilogue.is_heavy:
-            return self._narrow.cols
+            return NARROW_COLS
         wide_bytes = self._whole_tile_bytes(WIDE_COLS) if holds_input else self._two_buffers_bytes(WIDE_COLS)
         return WIDE_COLS if self._spare_bytes >= wide_bytes else NARROW_COLS
 

@@ -4,6 +4,7 @@ template <class Input> class RegisterLoad : public EpilogueOp {
   using Element = typename Tensor::Element;
 
   u32 words[Input::ELEMENTS];  // widening an element here would wait for its load
+  u32 gathered[SUBTILE_VALUES];
 
  public:
   using EpilogueOp::EpilogueOp;
@@ -19,8 +20,13 @@ template <class Input> class RegisterLoad : public EpilogueOp {
     }
   }
 
+  DEVICE void gather(const Subtile& subtile, const Accumulators&) {
+    if constexpr (ROLLED)
+      UNROLL for (int v = 0; v < SUBTILE_VALUES; ++v) gathered[v] = words[Input::element(subtile.first_value + v % subtile.values)];
+  }
+
   DEVICE Element read(const Tensor&, const Subtile& subtile, int v) const {
-    const u32 word = words[Input::element(subtile.first_value + v)];
+    const u32 word = ROLLED ? gathered[v] : words[Input::element(subtile.first_value + v)];
     if constexpr (same_type<Element, float>) return __uint_as_float(word);
     else if constexpr (same_type<Element, int> || same_type<Element, int8>) return Element(word);
     else return Element{decltype(Element::bits)(word)};

@@ -16,8 +16,6 @@ from tilewright.kernels.tma.epilogue.base import EpilogueOp, Subtiles, outputs, 
 from tilewright.kernels.tma.part import Buffer, Call, Costs, Declared, Rules, Term
 from tilewright.kernels.tma.schedule import TileSchedule
 from tilewright.kernels.tma.tile import shared_tile
-from tilewright.layouts import Layout, composition
-from tilewright.layouts.atoms import matrix_copy_rows, wgmma
 from tilewright.layouts.shared import BANK_ROW_BYTES, MIN_SPAN_BYTES, SWIZZLE_ALIGNMENT, SharedTile
 
 MAX_BUFFERS = 4
@@ -72,7 +70,6 @@ class SmemStore(EpilogueOp):
             constants(HELD_SUBTILES=self._held),
             "template <int ELEMENT_BYTES> struct BufferLayout;\n",
             *(_layout_struct(*entry) for entry in self._layouts.items()),
-            _copy_maps(self.tile.config.swap),
         ]
         return "".join(pieces)
 
@@ -95,14 +92,3 @@ def _layout_struct(element_bytes: int, layout: BufferLayout) -> str:
     (box_m, box_n), smem = layout
     members = constants(BOX_M=box_m, BOX_N=box_n) + index_function("offset", m=smem.layout[0], n=smem.layout[1])
     return "template <> " + struct(f"BufferLayout<{element_bytes}>", members + swizzle_function(smem.swizzle))
-
-
-@cache
-def _copy_maps(swap: bool) -> str:
-    """Where the row that each thread gives `stmatrix` starts."""
-    atom = wgmma(16)
-    starts = matrix_copy_rows(atom.accumulator, transposed=swap)
-    return "".join(
-        index_function(f"copy_{name}", thread=composition(Layout((atom.rows, atom.cols), axis), starts))
-        for name, axis in zip("nm" if swap else "mn", ((1, 0), (0, 1)), strict=True)
-    )

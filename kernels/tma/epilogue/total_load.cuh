@@ -34,7 +34,8 @@ template <class Input> class TotalLoad : public EpilogueOp {
   }
 
   DEVICE Real read(const Tensor&, const Subtile& subtile, int v) const {
-    return total(subtile.m - work.m + thread_m(warpgroup_thread()) + value_m(v));
+    const int row = subtile.m - work.m + thread_m(warpgroup_thread()) + value_m(v);
+    return total(ROLLED && ATOM_VALUES % SUBTILE_VALUES ? min(row, TILE_M - 1) : row);
   }
 
  private:

@@ -20,14 +20,13 @@ from tilewright.layouts.tiling import Tiling
 
 MOST_ROWS = 8  # that a warp adds up at once, in fp32
 TURN_COLS = 256
-DEFERS = True
 
 
 class TotalLoad(InputLoad):
     @classmethod
     def registers(cls, tiling: Tiling, signature: Signature, swap: bool) -> int:
-        """It takes only those that are spare, or works while there are no accumulators."""
-        return 0
+        """Swapped, what follows from a row's total serves several atoms. The adding takes only spare registers."""
+        return tiling.values // 4 if swap and tiling.values > tiling.atom.values else 0
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
@@ -43,7 +42,7 @@ class TotalLoad(InputLoad):
         words = max(real_dtype(tile.signature).bits, tile.signature.epilogue.tensors[name].dtype.bits) // REGISTER_BITS
         self._rows = min(ceil_div(tile.config.tile_m, tile.warps), MOST_ROWS // words)
         self._turn_registers = self._rows * words * (TURN_COLS // WARP + 1)
-        self._defers = DEFERS and self._turn_registers <= spare_registers + READING_REGISTERS
+        self._defers = self._turn_registers <= spare_registers + READING_REGISTERS
 
     def held_registers(self) -> int:
         return self._turn_registers * self._defers
