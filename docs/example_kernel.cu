@@ -822,7 +822,8 @@ struct PipelinedMainLoop {
 using MainLoop = PipelinedMainLoop;
 
 using Result = Acc;
-static constexpr bool ROLLED = false;
+static constexpr bool MAY_BE_ROLLED = false;
+static constexpr bool LONG_SUBTILES = false;
 static constexpr int SUBTILES = 4;
 static constexpr int ATOM_SUBTILES = 4;
 static constexpr int SUBTILE_M = 64;
@@ -833,6 +834,13 @@ static constexpr DEVICE int copy_n(u32 thread) { return thread / 16 % 2 * 8; }
 
 // A warpgroup's accumulators pass through the epilogue in subtiles, each a SUBTILE_M x SUBTILE_N part of an atom.
 static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover a plane");
+
+// A rolled loop over the subtiles is a little slower, unless the unrolled code outgrows the instruction cache.
+#if __CUDACC_VER_MAJOR__ == 12  // its ptxas begins unrolled subtiles early, and spills
+constexpr bool ROLLED = MAY_BE_ROLLED;
+#else
+constexpr bool ROLLED = MAY_BE_ROLLED && LONG_SUBTILES;
+#endif
 
 using Results = Result[SUBTILE_VALUES];
 

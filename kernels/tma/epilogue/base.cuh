@@ -1,6 +1,13 @@
 // A warpgroup's accumulators pass through the epilogue in subtiles, each a SUBTILE_M x SUBTILE_N part of an atom.
 static_assert(SUBTILES * SUBTILE_VALUES >= VALUES / PLANES, "the subtiles cover a plane");
 
+// A rolled loop over the subtiles is a little slower, unless the unrolled code outgrows the instruction cache.
+#if __CUDACC_VER_MAJOR__ == 12  // its ptxas begins unrolled subtiles early, and spills
+constexpr bool ROLLED = MAY_BE_ROLLED;
+#else
+constexpr bool ROLLED = MAY_BE_ROLLED && LONG_SUBTILES;
+#endif
+
 using Results = Result[SUBTILE_VALUES];
 
 // The compiler cannot tell that two results are equal, so it keeps nothing that follows from one for use with the other.

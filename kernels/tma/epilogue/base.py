@@ -26,6 +26,7 @@ PROGRAM_REGISTERS = 8
 WIDE_COLS, NARROW_COLS = 64, 32  # of a subtile
 WARP_ROWS = WGMMA_ROWS * WARP // WARPGROUP  # of an atom
 UNALIGNED_SLOWDOWN = 3
+LEAST_ROLLED_SUBTILES = 4
 MOST_UNROLLED_STEPS = 700  # weighted ones, of all a thread's values: about 100 KB of instructions
 ARITHMETIC_SHARE = 0.2  # of a function's time
 EXACT_STEPS = 2  # that a function adds at fp32's full precision
@@ -73,11 +74,15 @@ class Subtiles(NamedTuple):
         return self.in_tile * len(self.tile.signature.epilogue.stored)
 
     @property
-    def are_rolled(self) -> bool:
-        """Whether they share their code. That is a little slower, unless a copy for each would outgrow the cache."""
-        program, signature = self.tile.signature.epilogue, self.tile.signature
-        steps = self.in_tile * self.values * _weighted_steps(program, is_quick(signature))
-        return program.is_heavy and steps > MOST_UNROLLED_STEPS
+    def may_be_rolled(self) -> bool:
+        """Whether they may share their code, in a loop."""
+        return self.tile.signature.epilogue.is_heavy and self.in_tile >= LEAST_ROLLED_SUBTILES
+
+    @property
+    def are_long(self) -> bool:
+        """Whether a copy of the code for each would outgrow the instruction cache."""
+        steps = _weighted_steps(self.tile.signature.epilogue, is_quick(self.tile.signature))
+        return self.in_tile * self.values * steps > MOST_UNROLLED_STEPS
 
 
 class SubtileLoop(EpilogueOp):
@@ -128,7 +133,13 @@ class SubtileLoop(EpilogueOp):
         (rows, cols), result = it.extents, "Acc" if signature.epilogue == IDENTITY else "Real"
         shape = constants(SUBTILE_M=rows, SUBTILE_N=cols, SUBTILE_VALUES=it.values)
         return (
-            constants(Result=result, ROLLED=it.are_rolled, SUBTILES=it.in_tile, ATOM_SUBTILES=it.in_atom)
+            constants(
+                Result=result,
+                MAY_BE_ROLLED=it.may_be_rolled,
+                LONG_SUBTILES=it.are_long,
+                SUBTILES=it.in_tile,
+                ATOM_SUBTILES=it.in_atom,
+            )
             + shape
             + _copy_maps(self.tile.config.swap)
         )

@@ -53,15 +53,9 @@ class EpiloguePolicy:
         self._tensors = {name: given for name, given in program.tensors.items() if name not in program.totalled}
         # The registers that a program is granted anyway can hold its first few inputs, unless they are in use.
         room = min(spare_registers + (-1 if promotes or program.is_heavy else 1) * PROGRAM_REGISTERS, MOST_PREFETCHED)
-        loads = [RegisterLoad(tile, name, given) for name, given in self._tensors.items() if RegisterLoad.takes(given)]
-        if (
-            program.pair_distance and self._subtiles(NARROW_COLS).are_rolled
-        ):  # it gathers no registers for a partner's column
-            loads = [
-                it
-                for it in loads
-                if not (it.name in program.needed_by_partners and self._tensors[it.name].kind.has_cols)
-            ]
+        loads = [
+            RegisterLoad(tile, name, given) for name, given in self._tensors.items() if self._suits_registers(name)
+        ]
         self._in_registers: dict[str, RegisterLoad] = {}
         for load in sorted(loads, key=RegisterLoad.held_registers):
             if load.held_registers() <= room:
@@ -106,6 +100,12 @@ class EpiloguePolicy:
         parts += [Reducer(subtiles, *entry) for entry in program.reductions.items()]
         parts += [Pairs(tile)] if program.pair_distance else []
         return parts + ([Indices(tile)] if program.ops.intersection(INDICES) else [])
+
+    def _suits_registers(self, name: str) -> bool:
+        """A rolled loop gathers no registers for a partner's column."""
+        given, program = self._tensors[name], self._tile.signature.epilogue
+        differs_for_partner = given.kind.has_cols and name in program.needed_by_partners
+        return RegisterLoad.takes(given) and not (differs_for_partner and self._subtiles(NARROW_COLS).may_be_rolled)
 
     @property
     def _most_slots(self) -> int:
