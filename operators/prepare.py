@@ -333,7 +333,7 @@ def _on_nothing(args: GemmArgs, shape: Shape) -> Launch:
     def launch(*values: Any) -> Any:
         outputs = [values[kind.source(place)] for place in kind.places(Role.OUT)] or [*map(call, allocators)]
         for place, combine in reduced.items():
-            outputs[place].fill_(0 if combine == "sum" else -math.inf)
+            outputs[place].fill_(0 if combine.startswith("sum") else -math.inf)
         return kind.present(outputs, values)
 
     return launch

@@ -41,7 +41,7 @@ def partial_type(reduction: Reduction) -> str:
 
 
 def partial_bytes(reduction: Reduction, signature: Signature) -> int:
-    return real_dtype(signature).bytes * (2 if reduction.combine == "logsumexp" else 1)
+    return real_dtype(signature).bytes * (2 if reduction.combine.endswith("sumexp") else 1)
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ __all__ = [
     "abs", "ceil", "clamp", "column_index", "column_logsumexp", "column_max", "column_sum", "cos", "erf", "exp", "exp2",
     "expm1", "floor", "gelu", "gelu_tanh", "leaky_relu", "log", "log1p", "maximum", "minimum", "ndtr", "partial_sums",
     "partner", "relu", "repeat", "rotate", "rotate_half", "round", "row_index", "row_logsumexp", "row_max", "row_sum",
-    "rsqrt", "sigmoid", "silu", "sin", "softplus", "sqrt", "tanh", "total", "where",
+    "row_sumexp", "rsqrt", "sigmoid", "silu", "sin", "softplus", "sqrt", "tanh", "total", "where",
 ]  # fmt: skip
 
 
@@ -58,6 +58,7 @@ silu = _unary("silu", "x * sigmoid(x).")
 row_sum = _unary("row_sum", "Each row's sum, as an output of shape (M, 1).")
 row_max = _unary("row_max", "Each row's maximum, as an output of shape (M, 1).")
 row_logsumexp = _unary("row_logsumexp", "log(sum(exp(x))) of each row, without overflow, as an output of shape (M, 1).")
+row_sumexp = _unary("row_sumexp", "The sum of exp(x - the row's maximum) of each row, as an output of shape (M, 1).")
 column_sum = _unary("column_sum", "Each column's sum, as an output of shape (1, N).")
 column_max = _unary("column_max", "Each column's maximum, as an output of shape (1, N).")
 column_logsumexp = _unary("column_logsumexp", "log(sum(exp(x))) of each column, as an output of shape (1, N).")

@@ -130,6 +130,9 @@ def reduced(x: torch.Tensor, reduction: Reduction) -> torch.Tensor:
     if block:
         blocks = (x.shape[-1] + block - 1) // block
         return functional.pad(x, (0, blocks * block - x.shape[-1])).unflatten(-1, (blocks, block)).sum(-1)
+    if combine == "sumexp":
+        largest = x.amax(dim, keepdim=True)
+        return (x - largest.nan_to_num(torch.nan, 0, 0)).exp().sum(dim, keepdim=True)
     return getattr(x, "amax" if combine == "max" else combine)(dim, keepdim=True)
 
 

@@ -22,7 +22,7 @@ ARITY = {
 
 
 class Reduction(NamedTuple):
-    combine: str  # "sum", "max" or "logsumexp"
+    combine: str  # "sum", "max", "logsumexp" or "sumexp"
     of_rows: bool  # each row gives a result, or else each column
     block: int = 0  # each run of this many elements gives a result of its own
 
@@ -34,6 +34,7 @@ VIEWS = ("repeat", "total")  # of an input, which has a shape of its own. `repea
 REDUCTIONS = {
     **{f"row_{combine}": Reduction(combine, True) for combine in ("sum", "max", "logsumexp")},
     **{f"column_{combine}": Reduction(combine, False) for combine in ("sum", "max", "logsumexp")},
+    "row_sumexp": Reduction("sumexp", True),
     "partial_sums": Reduction("sum", True, PARTIAL_SUM_COLS),
 }
 

@@ -27,7 +27,7 @@ PROGRAMS = {
     "gate after norm": "gated;matrix:fp32;total in0,rsqrt t0,mul acc0 t1,mul acc1 t1,silu t2,mul t4 t3;t2,t3,t5",
     # Every element is negative, so a zero from past an edge would win a maximum.
     "statistics": ";sub acc0 32.0,row_sum t0,column_sum t0,row_max t0,column_max t0,to_bf16 t4;t1,t2,t3,t5",
-    "logsumexp": ";to_bf16 acc0,row_logsumexp t0,column_logsumexp t0;t0,t1,t2",
+    "logsumexp": ";to_bf16 acc0,row_logsumexp t0,column_logsumexp t0,row_sumexp t0;t0,t1,t2,t3",
     "indices": ";row_index,column_index,mul t0 512.0,add t1 t2,add t3 acc0,to_fp32 t4;t5",
     "exact sums": ";to_int32 acc0,row_sum t0,to_int32 t1;t2",
     "masked": "matrix:int8,matrix:fp32;where in0 acc0 0.0,add t0 in1,to_bf16 t1;t2",

@@ -32,6 +32,7 @@ CPU = torch.device("cpu")
 FUSED = (
     ";to_fp32 acc0,mul acc0 acc0,partial_sums t1;acc0,t0,t2",
     ";column_sum acc0;t0",
+    ";row_sumexp acc0;t0",
     "column:int32;column_index,eq t0 in0,where t1 -inf acc0,row_logsumexp t2;t3",
     "matrix:fp32,matrix:bf16;total in0,mul acc0 t0,rotate_half t1 16.0,repeat in1 32.0,mul t2 t3,add t4 t1;t5",
 )

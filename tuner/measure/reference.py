@@ -134,6 +134,12 @@ def _reduced_bounds(
     expected: torch.Tensor, low: torch.Tensor, high: torch.Tensor, reduction: Reduction
 ) -> tuple[torch.Tensor, ...]:
     """The errors of a sum's terms are independent, so they add as squares."""
+    if reduction.combine == "sumexp":  # it falls as the maximum rises
+        ends = [
+            (terms - other.amax(-1, keepdim=True)).exp().sum(-1, keepdim=True)
+            for terms, other in ((low, high), (high, low))
+        ]
+        return reduced(expected, reduction), *ends
     if reduction.combine != "sum":
         return tuple(reduced(each, reduction) for each in (expected, low, high))
     total, stray = reduced(expected, reduction), reduced((high - low).square(), reduction).sqrt()

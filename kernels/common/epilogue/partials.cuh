@@ -69,3 +69,10 @@ struct alignas(2 * sizeof(Real)) Logsumexp {
  private:
   static DEVICE Real exp(Real x) { return op::exp2(x * Real(op::LOG2_E)); }
 };
+
+// The same partials give a softmax's denominator, which a large maximum would round away in their log-sum-exp.
+struct Sumexp : Logsumexp {
+  template <int COUNT> static DEVICE Sumexp of(const Real (&terms)[COUNT]) { return {Logsumexp::of(terms)}; }
+  DEVICE Sumexp with(Sumexp other) const { return {Logsumexp::with(other)}; }
+  DEVICE Real result() const { return words[1]; }
+};

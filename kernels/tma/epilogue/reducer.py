@@ -32,7 +32,7 @@ class Reducer(EpilogueOp):
         c, problem = schedule.config, schedule.problem
         for reduction in signature.epilogue.reductions.values():
             spans_atom = (c.swap != reduction.of_rows) & (not reduction.block)
-            steps = 2 * ARITHMETIC_SHARE + (reduction.combine == "logsumexp")
+            steps = 2 * ARITHMETIC_SHARE + reduction.combine.endswith("sumexp")
             yield Term.VALUE_NS, k.epilogue_op_ns * steps * np.where(spans_atom, 1, 2)
             run = np.where(spans_atom, c.atom_cols, WARP_ROWS)
             partials_mb = problem.batch * problem.m * problem.n * partial_bytes(reduction, signature) / 1e6 / run
