@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from emulator import EmulatedDevice
 from harness import CUBINS, Case, check
 
 from tilewright.kernels.epilogue.program import Program
@@ -89,9 +90,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("problem", "knobs"), CASES.values(), ids=CASES)
-def test_a_fused_kernel_is_right(card, problem, knobs):
+@pytest.mark.parametrize("name", CASES)
+def test_a_fused_kernel_is_right(card, level, name):
     """On few SMs, so that CTAs take several tiles."""
+    if isinstance(card, EmulatedDevice) and list(CASES).index(name) % level.pick(2, 1, 1):
+        pytest.skip("The emulator takes every second case at L0.")
+    problem, knobs = CASES[name]
     check(HopperConfig(**knobs), problem, card, sm_limit=4)
 
 

@@ -13,7 +13,10 @@ from torch.nn import functional
 
 import tilewright.operators as ops
 from tilewright.kernels.arguments.keywords import split_keywords
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.gpu import H100
+from tilewright.kernels.problem import Problem
+from tilewright.operators import dispatch
 from tilewright.operators.inspection import forecast
 from tilewright.operators.tensors import describe
 
@@ -265,6 +268,20 @@ def test_a_forecast_needs_only_shapes():
         calls = [describe(*split_keywords(a, weight.T, activation="silu")) for a in (x, x.repeat(64, 1), x[:0])]
     (few, few_us), (_, many_us), (_, empty_us) = (forecast(args, H100) for args in calls)
     assert few.family == "hopper" and 0 < few_us < many_us and empty_us is None
+
+
+def test_siblings_are_explained_and_may_be_pinned(kernels_only, device):
+    x, weights = draw_on(9, 64, device=device), [draw_on(n, 64, device=device).T for n in (72, 16)]
+    assert ops.explain(x, weights).problem.siblings == (72, 16)
+    for out, weight in zip(ops.get_operators(x, weights)[0].run(x, weights), weights, strict=True):
+        assert_right(out, x.double() @ weight.double())
+
+
+def test_batch_invariance_chooses_one_order_for_a_row_sum():
+    problem = Problem.of(4096, 4096, 4096, epilogue=Program.parse(";row_logsumexp acc0;t0"))
+    assert not dispatch.choose(problem, H100).config.swap
+    with ops.options(batch_invariant=True):
+        assert dispatch.choose(problem, H100).config.swap
 
 
 def test_an_output_cannot_be_an_input_that_a_partner_reads():

@@ -1,5 +1,6 @@
 """Tuning through the real measuring process and harness, on a fake card."""
 
+import csv
 import json
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from fake_card import GOOD, KEY, OTHER_GOOD, PROBLEM, QUICK_TORCH_M, QUICK_TORCH
 import tilewright.operators as ops
 from tilewright import tuner
 from tilewright.kernels.config import FamilyName
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import identity
@@ -22,6 +24,8 @@ from tilewright.tuner.search.space import Space
 from tilewright.tuner.tuning.loop import Request
 from tilewright.tuner.tuning.winners import tune_each
 from tilewright.tuner.workloads import Entry, Workload
+from tilewright.tuner.workloads.entry import Entry
+from tilewright.tuner.workloads.rows import row_of_entry
 
 FIVE = [f"{m}x64x64" for m in (8, 16, 32, 40, 48)]
 
@@ -44,6 +48,17 @@ def test_the_fastest_of_those_tried_is_stored_and_dispatched(timer):
     assert (row["time_us"], row["torch_us"]) == pytest.approx((time_us(best), TORCH_US))
     choice = dispatch.choose(PROBLEM, H100)
     assert (choice.config, choice.origin) == (best, "tuned")
+
+
+def test_siblings_with_a_fused_epilogue_are_listed_tuned_and_dispatched(timer, tmp_path):
+    program = Program.parse("matrix:fp32;total in0,mul acc0 t0,partner t1 8.0,row_max t2;t2,t3")
+    problem = Problem.of(32, 96, 64, siblings=(64, 32), epilogue=program)
+    table = tmp_path / "shapes.csv"
+    with table.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(zip(*row_of_entry(Entry(problem)).items(), strict=True))
+    (row,) = tuner.tune(table, trials=3).to_dict("records")
+    choice = dispatch.choose(problem, H100)
+    assert (str(choice.config), choice.origin) == (row["config"], "tuned")
 
 
 def test_the_study_holds_each_trial_by_its_knobs(timer):
