@@ -127,7 +127,7 @@ def test_batch_invariant_configs_add_a_row_in_one_order(card):
     assert decode[0].equal(unswapped[0]) and not decode[1].equal(unswapped[1])
 
 
-@pytest.mark.parametrize("head_size", [2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256])
+@pytest.mark.parametrize("head_size", [2, 4, 8, *range(16, 257, 16)])
 def test_an_untuned_call_has_a_kernel_for_usual_heads(head_size):
     assert FAMILY.why_unsupported(fused(rotary(head_size // 2), n=3 * head_size), H100) is None
 

@@ -24,7 +24,6 @@ from tilewright.tuner.search.space import Space
 from tilewright.tuner.tuning.loop import Request
 from tilewright.tuner.tuning.winners import tune_each
 from tilewright.tuner.workloads import Entry, Workload
-from tilewright.tuner.workloads.entry import Entry
 from tilewright.tuner.workloads.rows import row_of_entry
 
 FIVE = [f"{m}x64x64" for m in (8, 16, 32, 40, 48)]
