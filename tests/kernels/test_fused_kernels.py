@@ -3,7 +3,7 @@
 import pytest
 import torch
 from emulator import EmulatedDevice
-from harness import CUBINS, Case, check
+from harness import Case, check
 
 from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.gpu import H100
@@ -97,13 +97,6 @@ def test_a_fused_kernel_is_right(card, level, name):
         pytest.skip("The emulator takes every second case at L0.")
     problem, knobs = CASES[name]
     check(HopperConfig(**knobs), problem, card, sm_limit=4)
-
-
-@pytest.mark.parametrize("name", ["before norm, in turns", "rotary", "gate's gradient"])
-def test_the_heaviest_kernels_keep_to_their_registers(name):
-    """The emulator would run one that spills, which the tests on a card refuse."""
-    problem, knobs = CASES[name]
-    assert CUBINS.build(FAMILY.kernels(HopperConfig(**knobs), problem, H100)) == {}
 
 
 def test_a_staged_input_may_be_the_output(card):

@@ -21,6 +21,7 @@ from tilewright.kernels.gpu import H100
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.kernels.runtime import nvrtc
+from tilewright.operators import dispatch
 
 CUDA_12 = Path(__file__).parents[2] / "build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 ONE = Kernel("one", 'extern "C" __global__ void one(int* out) { *out = 1; }', "sm_90a", 32)
@@ -30,6 +31,13 @@ _STEPS = [
 ]
 EVERY_OPERATION = Program.parse(f"row:fp32;{','.join(_STEPS)};t{len(_STEPS) - 1}")
 RESIDUAL = Program.parse("row:bf16,matrix:bf16;add acc0 in0,gelu t0,add t1 in1;t2")
+HEAVY = {
+    "norm": "matrix:bf16,row:bf16;add acc0 in0,mul t0 in1,mul t0 t0,row_sum t2;t0,t1,t3",
+    "rotary": (
+        "matrix:bf16,matrix:bf16;"
+        "repeat in0 128.0,repeat in1 128.0,rotate_half acc0 64.0,mul acc0 t0,mul t2 t1,add t3 t4;t5"
+    ),
+}
 SCALES = Program.parse("column:fp32,row:fp32,number:fp64;mul in0 in1,mul acc0 t0,add t1 in2;t2,acc0")
 
 
@@ -159,3 +167,11 @@ def test_other_threads_run_during_a_compile():
             seen.append(frame.f_locals.get("function"))
         compiling.join(0.001)
     assert seen.count("nvrtcCompileProgram") > 2  # were the GIL held, it could be seen only on entry and on return
+
+
+@pytest.mark.parametrize("program", HEAVY.values(), ids=HEAVY)
+def test_the_untuned_kernel_of_a_heavy_epilogue_keeps_to_its_registers(compiler, program):
+    """The emulator would run one that spills, which a call refuses."""
+    problem = kind(m=4096, n=6144, epilogue=Program.parse(program))
+    kernels = family(FamilyName.HOPPER).kernels(dispatch.choose(problem, H100).config, problem, H100)
+    assert [nvrtc.compile_kernel(kernel).flaw for kernel in kernels] == [None] * len(kernels)
