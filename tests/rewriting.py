@@ -15,7 +15,7 @@ from tilewright.operators.compiler.grouped_query import share_keys
 from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import Policy
 from tilewright.operators.compiler.rewrite import rewrite
-from tilewright.operators.compiler.saving import hint_what_to_save
+from tilewright.operators.compiler.tables import save_tables
 
 
 def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
@@ -34,7 +34,7 @@ def rewritten(function, graphs=None, dynamic=False, fullgraph=True, **policy):
 
     def partition(module, inputs, **keywords):
         remove_noop_ops(module.graph)
-        hint_what_to_save(module.graph, Policy(**policy))
+        save_tables(module.graph, Policy(**policy))
         return min_cut_rematerialization_partition(module, inputs, compiler="inductor", **keywords)
 
     torch.compiler.reset()

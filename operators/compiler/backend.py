@@ -16,7 +16,7 @@ from tilewright.operators.compiler.grouped_query import share_keys
 from tilewright.operators.compiler.loss import fuse_losses
 from tilewright.operators.compiler.policy import PREFIX, Kind, Policy
 from tilewright.operators.compiler.rewrite import rewrite
-from tilewright.operators.compiler.saving import hint_what_to_save
+from tilewright.operators.compiler.tables import save_tables
 from tilewright.operators.tensors import uses_tf32
 
 GraphPass = Callable[[fx.Graph], None]
@@ -41,7 +41,7 @@ class Backend:
         if torch.device("meta") in devices:  # Inductor would take the whole graph for a constant, and leave no product
             patches["joint_graph_constant_folding"] = False
         key = (_version(), repr(policy), *cards, uses_tf32())
-        for hook, ours in ((inductor.JOINT_PASS, hint_what_to_save), (inductor.LAST_PASS, rewrite)):
+        for hook, ours in ((inductor.JOINT_PASS, save_tables), (inductor.LAST_PASS, rewrite)):
             patches[hook] = _Pass(partial(ours, policy=policy), key, inductor.setting(hook, patches))
         fuse_losses(module, policy, _version())
         share_keys(module, policy, _version())

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
+import torch
 from torch import fx
 
 from tilewright.kernels.epilogue.program import MAX_OUTPUTS
@@ -13,15 +14,13 @@ from tilewright.operators.compiler.inputs import Input
 from tilewright.operators.compiler.nodes import aten, before_reshapes, is_generated, value
 from tilewright.operators.compiler.norms import Norm
 from tilewright.operators.compiler.policy import Kind
-from tilewright.operators.compiler.products import Product
+from tilewright.operators.compiler.products import Product, is_product
 from tilewright.operators.compiler.region import Member, Region
 from tilewright.operators.compiler.softmax import is_only_picked_from
 
 LAUNCH_US = 3.0  # of a kernel of Inductor's between two of ours, whose dependent launches it keeps apart
 BANDWIDTH_SHARE = 0.88  # of the card's peak, which such a kernel reaches
-EPILOGUE_SHARE = (
-    0.5  # of that kernel's time, for the bytes that an epilogue moves. It only ranks cuts, for the cost model
-)
+EPILOGUE_SHARE = 0.5  # of that kernel's time, for the bytes that an epilogue moves. It only ranks cuts
 OPERATION_BYTES = 0.02  # what one more operation on each element is taken to cost Inductor
 SOFTMAX_ELEMENT_US = 1.1e-6  # beyond its reads, for Inductor's running maximum and sum
 MOST_TRIED = 3
@@ -34,7 +33,11 @@ class Cut:
     outputs: tuple[Member, ...]
     rest_us: float  # what is left for Inductor
     score_us: float
-    norm: Norm | None = None
+    norm: Norm | None
+    widened: frozenset[Member]  # outputs that are stored in fp32, though their nodes have 16 bits
+
+    def dtype_of(self, output: Member) -> torch.dtype:
+        return torch.float32 if output in self.widened else output.dtype
 
     @property
     def kinds(self) -> set[Kind]:
@@ -52,6 +55,9 @@ class Cutter:
         self._read = {member for member, users in readers.items() if any(map(self._is_inductors, users))}
         self._stored = {member for member, users in readers.items() if not all(map(self._is_inductors, users))}
         self._stored.update(added, (member for member in self._members if member.is_reduction))
+        self._rounded = {member for member, users in readers.items() if not all(map(is_generated, users))}
+        sums = set(filter(_adds_a_residual, region.members))
+        self._streams = {it for it in region.members if it.bytes == 2 and not sums.isdisjoint(it.lineage)}
         self._elements = prod(hint(extent) or 1 for extent in value(region.products[0].node).shape)
 
     def _is_inductors(self, reader: fx.Node) -> bool:
@@ -87,17 +93,32 @@ class Cutter:
         )
         if not 0 < len(outputs) <= MAX_OUTPUTS or not all(member.is_storable for member in outputs):
             return None
+        # Inductor adds up a residual in fp32, and rounding it at every sum would soon outweigh every other error.
+        streams = self._streams.intersection(outputs)
+        if streams & self._rounded & read:
+            return None
+        widened = frozenset(streams - self._rounded)
         inputs = {each for member in outputs for each in member.term.inputs}
         copied = [each for each in inputs if each.takes_launch or not each.is_stored]
-        rest_bytes = _bytes(read) + _bytes(self._stored.intersection(rest)) + OPERATION_BYTES * len(rest)
+        rest_bytes = (
+            _bytes(read) + _bytes(widened) + _bytes(self._stored.intersection(rest)) + OPERATION_BYTES * len(rest)
+        )
         rest_bytes += _input_bytes({each for member in rest for each in _own_inputs(member)}) + 2 * _input_bytes(copied)
         rest_us = LAUNCH_US * (bool(read) + any(each.takes_launch for each in copied)) + self.moving_us(rest_bytes)
         rest_us += SOFTMAX_ELEMENT_US * self._elements * any(member.kind is Kind.SOFTMAX for member in rest)
-        own_us = EPILOGUE_SHARE * self.moving_us(_bytes(outputs) + _input_bytes(inputs))
-        return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm)
+        own_us = EPILOGUE_SHARE * self.moving_us(_bytes(outputs) + _bytes(widened) + _input_bytes(inputs))
+        return Cut(self._region, kept, outputs, rest_us, rest_us + own_us, self._norm, widened)
 
     def moving_us(self, bytes_each: float) -> float:
         return bytes_each * self._elements / self._bytes_per_us
+
+
+def _adds_a_residual(member: Member) -> bool:
+    """A bias is none, and nor is another product, which would have been rounded anyway."""
+    if member.call.target not in (aten.add.Tensor, aten.sub.Tensor):
+        return False
+    addends = [each.tensor for each in _own_inputs(member) if each.is_matrix and value(each.tensor).dim() > 1]
+    return not all(value(each).itemsize == 2 and is_product(before_reshapes(each)) for each in addends)
 
 
 def _bytes(members: Iterable[Member]) -> int:

@@ -17,9 +17,6 @@ from tilewright.operators.compiler.nodes import Unfit, same, same_shape, source
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.report import Entry
 
-# Over the whole batch. With fewer, a kernel for one token spreads over more of the card than one for several does.
-LEAST_GROUPS_AS_TOKENS = 64
-
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -86,8 +83,7 @@ def _way(attention: fx.Node, operands: tuple[Any, ...], rest: dict[str, Any]) ->
     ways = [in_groups]
     is_shared = mask is None or all(same(extent, 1) for extent in mask.shape[-3:-1])
     if same(query.shape[2], 1) and is_shared and rest.get("is_causal", False) is False:
-        is_many = (inductor.hint(keys.shape[0] * keys.shape[1]) or 0) >= LEAST_GROUPS_AS_TOKENS
-        ways.insert(0 if is_many else 1, as_tokens)
+        ways.append(as_tokens)
     for way in ways:
         if usual and inductor.attention_kernel(way, operands, rest) == usual:
             return way

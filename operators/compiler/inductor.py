@@ -121,6 +121,12 @@ def attention_kernel(attend: Any, args: Any, kwargs: Any) -> str | None:
     return None
 
 
+def bypass_dispatcher(operator: Any, function: Callable[..., Any], is_plain: Callable[..., bool]) -> None:
+    """Inductor's code calls an operator from Python, and the way to C++ and back takes as long as a launch."""
+    usual = operator._op
+    operator._op = lambda *args, **kwargs: function(*args) if not kwargs and is_plain(*args) else usual(*args, **kwargs)
+
+
 def allow_caching(call: Node, version: str) -> None:
     """The cache of traced graphs refuses a call of a function that it does not know."""
     call.meta.update(is_wrapped=True, user_cache_hash=version)

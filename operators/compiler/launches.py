@@ -21,7 +21,7 @@ from tilewright.operators.compiler.cuts import Cut
 from tilewright.operators.compiler.editor import Editor
 from tilewright.operators.compiler.inductor import hint
 from tilewright.operators.compiler.inputs import Input
-from tilewright.operators.compiler.nodes import Unfit, aten, same, value
+from tilewright.operators.compiler.nodes import CAST, Unfit, aten, same, value
 from tilewright.operators.compiler.pointwise import Formula
 from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
@@ -80,6 +80,8 @@ class Launch:
                 output = editor.add(anchor, aten.exp.default, shifted)
             for target, arguments in member.views:
                 output = editor.add(member.call, target, output, *arguments)
+            if value(output).dtype is not member.dtype:  # Inductor fuses this cast into each reader, and skips it there
+                output = editor.add(member.call, CAST, output, member.dtype)
             member.call.replace_all_uses_with(output)
         editor.erase_unused([*unused, *(member.call for member in members)])
 
@@ -98,18 +100,16 @@ def problem_of(
 
 
 def _stored(member: Member, cut: Cut, formula: Formula | None = None) -> Formula:
-    formula = member.term.formula if formula is None else formula
+    formula, dtype = member.term.formula if formula is None else formula, cut.dtype_of(member)
     usual = torch.float32 if member.is_reduction else cut.region.products[0].dtype
-    # A cast, even one that changes nothing, gets a kernel whose inputs are staged through shared memory.
-    matrices = {given for each in cut.outputs for given in each.term.inputs if given.is_matrix}
-    is_heavy = (
-        bool(matrices) and len(matrices) + len(cut.outputs) > 2 and not same(prod(cut.region.products[0].rows), 1)
-    )
-    return (
-        formula
-        if member.dtype is usual and not (is_heavy and member is cut.outputs[0])
-        else node(f"to_{DTYPES[member.dtype]}", formula)
-    )
+    needs_cast = dtype is not usual or (member is cut.outputs[0] and _moves_many_matrices(cut))
+    return node(f"to_{DTYPES[dtype]}", formula) if needs_cast else formula
+
+
+def _moves_many_matrices(cut: Cut) -> bool:
+    """Then a cast, even one that changes nothing, gets a kernel that stages its inputs through shared memory."""
+    matrices = {given for output in cut.outputs for given in output.term.inputs if given.is_matrix}
+    return bool(matrices) and len(matrices) + len(cut.outputs) > 2 and not same(prod(cut.region.products[0].rows), 1)
 
 
 def _traced(cut: Cut, results: Sequence[Formula], flag: Node | None = None) -> _Traced:

@@ -52,7 +52,7 @@ def source(node: Node) -> Node:
 
 def is_reshape(node: Node) -> bool:
     """Whether it has its source's elements, in their order."""
-    if node.target is aten.expand.default:
+    if node.target in (aten.expand.default, aten.slice.Tensor, aten.select.int):
         return same(value(node).numel(), value(source(node)).numel())
     return node.target in RESHAPES
 

@@ -1,27 +1,33 @@
 """The operator `tilewright::fused`, which the back end puts into graphs.
 
-It is `tilewright::gemm` with no gradients, and with all that is constant in one text, which halves a call's host time.
+It is `tilewright::gemm` with no gradients, and with all that is constant in one text, which saves the host time.
 """
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
+from tilewright.kernels.arguments.keywords import trace_text
+from tilewright.kernels.epilogue.program import Program
 from tilewright.kernels.operands import B_SLOTS, Role, input_slot, sibling_slot
-from tilewright.operators import counters, custom_op, prepare, settings
+from tilewright.operators import counters, custom_op, fallback, prepare, settings
+from tilewright.operators.compiler.inductor import bypass_dispatcher
 from tilewright.operators.compiler.nodes import value
 from tilewright.operators.launch_cache import Launch, find, remember
-from tilewright.operators.tensors import PLAIN_TYPES, output_specs
-from tilewright.operators.torch_internals import is_autocast_on, never_compiled, outside_autocast
+from tilewright.operators.tensors import PLAIN_TYPES, output_dtypes, output_specs
+from tilewright.operators.torch_internals import is_autocast_on, is_intercepted, never_compiled, outside_autocast
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
 _library.define("fused(Tensor[] tensors, str call) -> Tensor[]", tags=[torch.Tag.flexible_layout])
 fused = torch.ops.tilewright.fused.default
+
+_BIASED = trace_text(("bias",), (False,), None, False, None)[0]
 
 
 class _Call(NamedTuple):
@@ -89,7 +95,23 @@ def _run(tensors: list[Tensor], text: str) -> Sequence[Tensor]:
 def _prepared(call: _Call, values: tuple[Any, ...]) -> Launch:
     """A graph whose sizes are fixed will need no kernels for other M."""
     with settings.options(precompile=call.has_symbols and settings.current().precompile):
-        return prepare.prepare(call.describe(values), values, call.describe).launch
+        prepared = prepare.prepare(args := call.describe(values), values, call.describe)
+    is_torchs_own = len(Program.parse(args.program).steps) == 0 or args.program == _BIASED
+    if prepared.choice is None or prepared.choice.config or is_torchs_own or args.a.itemsize > 2:
+        return prepared.launch
+    return partial(_on_torch_in_fp32, call, counters.tally_for(prepared.choice))
+
+
+def _on_torch_in_fp32(call: _Call, tally: counters.Tally, *values: Any) -> tuple[Tensor, ...]:
+    """The usual fallback rounds at each step, as eager torch does, where neither a kernel nor Inductor would."""
+    args = call.describe(values)
+    tally.calls += 1
+    outputs = fallback.run(replace(args, out_dtype=torch.float32))
+    return tuple(output.to(dtype).contiguous() for output, dtype in zip(outputs, output_dtypes(args), strict=True))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and not tensor.is_meta
 
 
 def _fake(tensors: list[Tensor], text: str) -> list[Tensor]:
@@ -102,3 +124,4 @@ def _fake(tensors: list[Tensor], text: str) -> list[Tensor]:
 
 _library.impl("fused", _run, "CompositeExplicitAutograd")
 _library.impl("fused", _fake, "Meta")
+bypass_dispatcher(fused, _run, lambda tensors, _: _is_plain(tensors[0]) and not is_intercepted())

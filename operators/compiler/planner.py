@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import fx
 
 from tilewright.kernels.epilogue.program import Program
+from tilewright.kernels.errors import EpilogueValueError
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.problem import MAX_SIBLINGS
 from tilewright.operators.compiler import estimates, norms
@@ -74,7 +75,7 @@ class Planner:
             try:
                 self._policy.require(Kind.NORM)
                 return self._with_norm(norms.norm_at(mean, region, self._pending), region, plan) or plan
-            except Unfit as reason:
+            except (Unfit, EpilogueValueError) as reason:
                 self._note(Kind.NORM, reason)
         return plan
 
@@ -115,7 +116,7 @@ class Planner:
             try:
                 launch = Launch.of(*cuts)
                 plans.append(Plan(launch, self._time_us(launch)))
-            except Unfit as unfit:
+            except (Unfit, EpilogueValueError) as unfit:
                 reason = reason or unfit
         if self._policy.force and plans:
             return plans[0]

@@ -2,12 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from tilewright.operators.compiler.nodes import aten, before_reshapes, is_float_cast, source, value
+from tilewright.operators.compiler.operator import fused
+
+
+def is_product(node: Node) -> bool:
+    """Or an output of a launch that has taken the place of some."""
+    return bool(Product.of(node)) or (node.target is getitem and source(node).target is fused)
 
 
 class RowFactor(NamedTuple):

@@ -131,5 +131,5 @@ def _layers(products: Iterable[fx.Node]) -> str:
     stacks = [node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") for node in products]
     paths = [re.findall(r"[A-Za-z_]\w*", list(stack.values())[-1][0]) for stack in stacks if stack]
     return ", ".join(
-        ".".join([word for word in path if word not in ("L", "self", "args", "_modules")][-2:]) for path in paths
+        ".".join([word for word in path if word not in ("L", "self", "args", "fn", "_modules")][-2:]) for path in paths
     )

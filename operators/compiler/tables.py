@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.operators.compiler import inductor, pointwise
 from tilewright.operators.compiler.editor import Editor
 from tilewright.operators.compiler.nodes import aten, is_generated, is_tensor, readers, value
+from tilewright.operators.compiler.policy import Kind, Policy
 
 LEAST_READS = 2**18  # elements of the largest tensor that a table is broadcast to, below which a launch costs more
 
@@ -20,6 +22,15 @@ def tables_of(graph: fx.Graph) -> Iterator[fx.Node]:
             reads = [_elements(user) for user in readers(table) if is_generated(user) and pointwise.is_pointwise(user)]
             if max(reads, default=0) >= max(LEAST_READS, 2 * _elements(table)):
                 yield table
+
+
+def save_tables(joint: fx.Graph, policy: Policy) -> None:
+    """For the backward pass, unless the user chooses what is computed again."""
+    if inductor.has_memory_budget() or any({"recompute", "memory_budget"} & node.meta.keys() for node in joint.nodes):
+        return
+    for table in tables_of(joint) if policy.allows(Kind.ROTARY) else ():
+        if table.meta.get("partitioner_tag") != "is_backward":
+            table.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def store_tables(graph: fx.Graph, editor: Editor) -> None:

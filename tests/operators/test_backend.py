@@ -233,6 +233,24 @@ def test_checkpointing_fuses_what_is_computed_again():
     assert ops.fusion_report().count("gate", "backward") == 1
 
 
+def test_a_residual_is_not_rounded_between_products():
+    def stream(h, x, w):
+        for _ in range(4):
+            h = h + x @ w
+            x = functional.rms_norm(h, (32,))
+        return h
+
+    # Each sum alone is too small to change h in bf16, and together they are not.
+    h, w = torch.full((8, 32), 256.0).bfloat16(), torch.eye(32).bfloat16() * 0.75
+    assert torch.equal(rewritten(stream, force=True)(h, torch.ones_like(h), w), h + 4)
+
+
+def test_torch_rounds_a_fused_call_once():
+    x, w = torch.randn(8, 32).bfloat16(), torch.randn(32, 32).bfloat16()
+    found = rewritten(lambda x, w: (x @ w + 300).relu() - 300, force=True)(x, w)
+    assert error(found, x.float() @ w.float()) < 2**-8
+
+
 def test_fp16_keeps_its_norm():
     block, x = Block().half().requires_grad_(False), torch.randn(12, 64).half() * 5000
     block.norm.weight.mul_(30)
