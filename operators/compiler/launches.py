@@ -21,7 +21,7 @@ from tilewright.operators.compiler.cuts import Cut
 from tilewright.operators.compiler.editor import Editor
 from tilewright.operators.compiler.inductor import hint
 from tilewright.operators.compiler.inputs import Input
-from tilewright.operators.compiler.nodes import CAST, Unfit, aten, same, value
+from tilewright.operators.compiler.nodes import CAST, Unfit, same, value
 from tilewright.operators.compiler.pointwise import Formula
 from tilewright.operators.compiler.policy import Kind
 from tilewright.operators.compiler.products import Product
@@ -75,9 +75,6 @@ class Launch:
             unused = [product.a for product in norm.consumers]
             norm.hand_over(outputs.pop(norm.scaled), outputs.pop(norm.squares))
         for member, output in outputs.items():
-            if member.kind is Kind.SOFTMAX and len(member.parents) > 1:  # the sum, from the log-sum-exp and the maximum
-                shifted = editor.add(anchor, aten.sub.Tensor, output, outputs[member.parents[1]])
-                output = editor.add(anchor, aten.exp.default, shifted)
             for target, arguments in member.views:
                 output = editor.add(member.call, target, output, *arguments)
             if value(output).dtype is not member.dtype:  # Inductor fuses this cast into each reader, and skips it there
@@ -101,9 +98,26 @@ def problem_of(
 
 def _stored(member: Member, cut: Cut, formula: Formula | None = None) -> Formula:
     formula, dtype = member.term.formula if formula is None else formula, cut.dtype_of(member)
+    for root in cut.region.roots:
+        if (
+            root in cut.outputs
+            and root in member.lineage - {member}
+            and root.bytes == 2
+            and member.kind is not Kind.SOFTMAX
+        ):
+            # As under Inductor, so that a backward pass that starts from the stored product finds the same values.
+            formula = _with(formula, root.term.formula, node(f"to_{DTYPES[root.dtype]}", root.term.formula), {})
     usual = torch.float32 if member.is_reduction else cut.region.products[0].dtype
     needs_cast = dtype is not usual or (member is cut.outputs[0] and _moves_many_matrices(cut))
     return node(f"to_{DTYPES[dtype]}", formula) if needs_cast else formula
+
+
+def _with(formula: Formula, old: Formula, new: Formula, done: dict[int, Formula]) -> Formula:
+    if formula is old:
+        return new
+    if isinstance(formula, Node) and formula.operands and id(formula) not in done:
+        done[id(formula)] = node(formula.op, *(_with(each, old, new, done) for each in formula.operands))
+    return done.get(id(formula), formula)
 
 
 def _moves_many_matrices(cut: Cut) -> bool:

@@ -33,7 +33,7 @@ from tilewright.operators.compiler.nodes import (
 from tilewright.operators.compiler.policy import Kind, Policy
 from tilewright.operators.compiler.products import Product
 from tilewright.operators.compiler.rotary import Rotation, rotations_of
-from tilewright.operators.compiler.softmax import Statistics, statistics_at
+from tilewright.operators.compiler.softmax import Statistics, needs_the_same_bits, statistics_at
 from tilewright.operators.tensors import DTYPES
 
 Views = tuple[tuple[Any, tuple[Any, ...]], ...]  # operators and their further arguments, from a kernel's output on
@@ -170,6 +170,8 @@ class Region:
         frame = ours[0].frame.with_rank(rank)
         if not frame.is_filled_by(call) or any(each.frame.with_rank(rank).axes != frame.axes for each in ours):
             raise Unfit("it combines different elements of the product")
+        if needs_the_same_bits(call):
+            raise Unfit("a softmax or a maximum follows, whose gradient needs the product as it is stored")
         if len(self.members) > MAX_STEPS // 2:
             raise Unfit("the epilogue is full")
         terms = [
@@ -208,11 +210,9 @@ class Region:
         # Of the values as they are stored, or a row's probabilities would not add up to 1.
         stored = node(f"to_{DTYPES[member.dtype]}", member.term.formula)
         views = ((aten.reshape.default, (self._editor.extents(shape),)),)
-        parents: tuple[Member, ...] = (member,)
-        for call, op in ((statistics.maximum, "row_max"), (statistics.total, "row_logsumexp")):
+        for call, op in ((statistics.maximum, "row_max"), (statistics.total, "row_sumexp")):
             term = Term(node(op, stored), member.term.inputs)
-            self.members.append(Member(call, term, views, parents, Kind.SOFTMAX, is_reduction=True))
-            parents = (member, self.members[-1])
+            self.members.append(Member(call, term, views, (member,), Kind.SOFTMAX, is_reduction=True))
         self.absorbed.update(statistics.between)
 
     def why_left(self, calls: Collection[fx.Node]) -> list[str]:

@@ -4,10 +4,14 @@ from collections.abc import Collection
 from operator import getitem
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from tilewright.operators.compiler import inductor, pointwise
-from tilewright.operators.compiler.nodes import argument, aten, is_view, source, value
+from tilewright.operators.compiler.nodes import CAST, argument, aten, is_tensor, is_view, same, source, value
+
+_EXACT = (aten.amax, aten.amin, aten.max, aten.min, aten.eq, aten.ne, inductor.ONLINE_SOFTMAX.overloadpacket)
+_MOST_FOLLOWED = 128  # nodes. A residual goes on through every later layer
 
 
 class Statistics(NamedTuple):
@@ -31,6 +35,36 @@ def statistics_at(call: Node) -> Statistics | None:
                     if total.target is aten.sum.dim_IntList and _keeps_last(total):
                         return Statistics(call, total, (power,) if len(power.users) == 1 else ())
     return None
+
+
+def needs_the_same_bits(call: Node) -> bool:
+    """Whether its value goes on to a row's maximum, or to a difference or a comparison with one.
+
+    A backward pass computes that value again and takes the saved maximum off it. If just one of the two passes had seen
+    it rounded, a confident row's gradient would be all error.
+    """
+    found, waiting = set(), [(call, _takes_off_a_column(call))]
+    while waiting and len(found) < _MOST_FOLLOWED:
+        node, is_shifted = waiting.pop(0)
+        for user in node.users:
+            if getattr(user.target, "overloadpacket", None) in _EXACT or (
+                is_shifted and user.target is aten.exp.default
+            ):
+                return True
+            if user not in found and (
+                is_view(user) or torch.Tag.pointwise in getattr(user.target, "tags", ()) or user.target is CAST
+            ):
+                found.add(user)
+                waiting.append((user, is_shifted or _takes_off_a_column(user)))
+    return False
+
+
+def _takes_off_a_column(call: Node) -> bool:
+    return (
+        call.target is aten.sub.Tensor
+        and is_tensor(call.args[1])
+        and not same(value(call.args[1]).numel(), value(call).numel())
+    )
 
 
 def is_only_picked_from(call: Node, ignored: Collection[Node]) -> bool:

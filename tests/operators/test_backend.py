@@ -63,7 +63,7 @@ def changes_an_input(x, w, skip):
 
 
 def picked_log_probabilities(x, w, bias):
-    logits = (x @ w.T * 40).masked_fill(bias > 0.3, -torch.inf)
+    logits = functional.linear(x * 40, w, bias.masked_fill(bias > 0.3, -torch.inf))
     return logits, logits.log_softmax(-1).gather(-1, torch.arange(12).view(2, 6, 1))
 
 
@@ -94,7 +94,8 @@ CASES = {
     "neighbours": (lambda x, w, cos, sin: rotated_by_neighbours(heads(x @ w.T), cos, sin), ["pointwise rotary"]),
     "norm": (lambda x, w, bias, skip: functional.linear(norm(x @ w + skip, bias), w, bias), ["pointwise norm", "norm"]),
     "column sums": (lambda rows, w: ((y := (rows @ w).relu()), y.sum(0)), ["pointwise column_sum"]),
-    "softmax": (picked_log_probabilities, ["pointwise softmax"]),
+    "softmax": (picked_log_probabilities, ["softmax"]),
+    "softmax of ties": (lambda x, w, bias: picked_log_probabilities(x, w, bias * 0 - 1e12), ["softmax"]),
     "online softmax": (online_statistics, ["softmax"]),
     "changed input": (changes_an_input, ["pointwise", "pointwise"]),
     # Near misses.
@@ -235,7 +236,7 @@ def test_checkpointing_fuses_what_is_computed_again():
 
 def test_a_residual_is_not_rounded_between_products():
     def stream(h, x, w):
-        for _ in range(4):
+        for _ in range(5):
             h = h + x @ w
             x = functional.rms_norm(h, (32,))
         return h
@@ -243,6 +244,34 @@ def test_a_residual_is_not_rounded_between_products():
     # Each sum alone is too small to change h in bf16, and together they are not.
     h, w = torch.full((8, 32), 256.0).bfloat16(), torch.eye(32).bfloat16() * 0.75
     assert torch.equal(rewritten(stream, force=True)(h, torch.ones_like(h), w), h + 4)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize(
+    "size, head",
+    [(16, lambda y: y), (1, lambda y: y.float() / 0.05), (24, lambda y: (torch.tanh(y / 30) * 30).float())],
+)
+def test_confident_rows_keep_their_gradients(size, head, recomputes):
+    """A probability near 1 shows any difference between the logits of the forward and of the backward pass."""
+
+    def loss(x, w):
+        logits = checkpoint(functional.linear, x, w, use_reentrant=False) if recomputes else functional.linear(x, w)
+        return functional.cross_entropy(head(logits).float(), target)
+
+    w, target = functional.normalize(torch.randn(512, 128)).bfloat16(), torch.randint(512, (64,))
+    x = (size * functional.normalize(w[target] + 0.05 * torch.randn(64, 128))).bfloat16().requires_grad_()
+    exact, eager, fused = (
+        torch.autograd.grad(run(x.to(dtype), w.to(dtype)), x)[0].float()
+        for run, dtype in ((loss, torch.float32), (loss, x.dtype), (rewritten(loss, force=True), x.dtype))
+    )
+    assert error(fused, exact) <= 1.25 * error(eager, exact)
+
+
+def test_what_follows_a_stored_product_sees_it_rounded():
+    x, w = torch.randn(8, 32).bfloat16(), torch.randn(32, 32).bfloat16()
+    product, sine = rewritten(lambda x, w: ((y := x @ w), (y * 64).sin()), force=True)(x, w)
+    assert launches() == ["pointwise"]
+    assert torch.equal(sine, (product * 64).sin())
 
 
 def test_torch_rounds_a_fused_call_once():
@@ -335,6 +364,15 @@ def test_a_table_of_cosines_is_computed_once():
     torch.testing.assert_close(*((each, torch.autograd.grad(each, x, results[1])) for each in results))
     forward, backward = ([str(node.target) for node in graph.nodes] for graph in graphs)
     assert "_inductor_test.realize.default" in forward and "aten.cos.default" not in backward
+
+
+def test_a_softmaxs_statistics_on_kernels(device, kernels_only):
+    x, w = (torch.randn(shape, device=device).bfloat16() for shape in ((20, 64), (64, 200)))
+    x[3], x[4] = 0, x[4] * 2**30
+    function = lambda x, w: ((y := x @ w), y.float().log_softmax(-1).gather(-1, y.new_ones(20, 1).long()))  # noqa: E731
+    logits, picked = rewritten(function, force=True)(x, w)
+    assert launches() == ["softmax"]
+    torch.testing.assert_close(picked, logits.float().log_softmax(-1)[:, 1:2])
 
 
 def test_a_recording_warms_every_kernel_of_a_frozen_run(device, fresh_card):
