@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tilewright.operators.compiler import calls, inductor, report
 from tilewright.operators.compiler.calls import example
-from tilewright.operators.compiler.nodes import Unfit, same_shape, source
+from tilewright.operators.compiler.nodes import Unfit, argument, same_shape, source
 from tilewright.operators.compiler.policy import PREFIX, Kind, Policy
 from tilewright.operators.compiler.report import Entry
 from tilewright.operators.cross_entropy.api import linear_cross_entropy
@@ -66,6 +66,8 @@ def _check(way: list[fx.Node], loss: fx.Node, policy: Policy) -> None:
     is_plain = all(map(calls.is_plain_tensor, tensors)) and tensors[1].dim() == 2
     if not is_plain or tensors[-1].is_floating_point() or (given["size_average"], given["reduce"]) != (None, None):
         raise Unfit("only plain tensors and targets of classes are taken")
+    if (bias := argument(layer, 2, "bias")) is not None and not same_shape(example(bias).shape, logits.shape[-1:]):
+        raise Unfit("its bias is no vector of the classes")
     if any(torch.promote_types(example(call).dtype, logits.dtype) is not example(call).dtype for call in way):
         raise Unfit("the logits are rounded on their way")
     reshaped = [example(call).shape[:-1] for call in way if call.target in calls.RESHAPES]
@@ -90,7 +92,7 @@ def _replace(way: list[fx.Node], loss: fx.Node) -> fx.Node:
             steps.append(call.args[1])
         elif call.target in calls.RESHAPES:
             steps.append([extent if isinstance(extent, int) else -1 for extent in example(call).shape[:-1]])
-    bias = layer.args[2] if len(layer.args) > 2 else layer.kwargs.get("bias")
+    bias = argument(layer, 2, "bias")
     names = ("weight", "reduction", "ignore_index", "label_smoothing")
     settings = {name: given[name] for name in names} | {"out_dtype": example(loss).dtype}
     with graph.inserting_before(loss):

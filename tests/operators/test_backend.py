@@ -13,6 +13,7 @@ from torch import distributed, nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import tilewright.operators as ops
@@ -249,7 +250,11 @@ def test_a_residual_is_not_rounded_between_products():
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize(
     "size, head",
-    [(16, lambda y: y), (1, lambda y: y.float() / 0.05), (24, lambda y: (torch.tanh(y / 30) * 30).float())],
+    [
+        (16, lambda y: y),
+        (1, lambda y: y.float() * 20 + y.new_ones(512).cumsum(0) / 512),
+        (24, lambda y: (torch.tanh(y / 30) * 30).float()),
+    ],
 )
 def test_confident_rows_keep_their_gradients(size, head, recomputes):
     """A probability near 1 shows any difference between the logits of the forward and of the backward pass."""
@@ -321,6 +326,10 @@ def loss_and_logits(x, weight, bias, target):
     return functional.cross_entropy(logits.flatten(0, 1), target.flatten()) + logits.mean()
 
 
+def loss_with_a_matrix_of_biases(x, weight, bias, target):
+    return functional.cross_entropy(functional.linear(x, weight, bias[None]).flatten(0, 1), target.flatten())
+
+
 def loss_after_a_change(x, weight, bias, target):
     x = x * 1
     with torch.no_grad():
@@ -330,7 +339,10 @@ def loss_after_a_change(x, weight, bias, target):
     return loss * functional.linear(x, weight, bias).mean()
 
 
-@pytest.mark.parametrize("function, fused", [(shifted_loss, 1), (loss_and_logits, 0), (loss_after_a_change, 0)])
+@pytest.mark.parametrize(
+    "function, fused",
+    [(shifted_loss, 1), (loss_and_logits, 0), (loss_after_a_change, 0), (loss_with_a_matrix_of_biases, 0)],
+)
 def test_a_loss_takes_the_logits_place_where_only_it_is_needed(function, fused):
     operands = [torch.randn(shape, requires_grad=True) for shape in ((2, 7, 16), (40, 16), (40,))]
     target = torch.randint(8, (2, 7))
@@ -353,6 +365,25 @@ def test_a_group_of_heads_shares_its_keys(batch, tokens, mask_heads, causal):
     torch.testing.assert_close(*((each, torch.autograd.grad(each, operands, results[1])) for each in results))
     assert ops.fusion_report().count("grouped_query") == 1
     assert torch.ops.aten.clone.default not in [node.target for node in graphs[0].nodes]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=lambda it: it.name)
+def test_one_token_shares_its_keys_on_each_kernel(kernel):
+    """The second takes no groups, so a group's heads stand for tokens."""
+
+    def attention(query, keys, values, mask):
+        repeated = (each[:, :, None].expand(4, 2, 3, 64, 64).reshape(4, 6, 64, 64) for each in (keys, values))
+        return functional.scaled_dot_product_attention(query, *repeated, mask)
+
+    shapes = (4, 6, 1, 64), (4, 2, 64, 64), (4, 2, 64, 64), (4, 1, 1, 64)
+    operands = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
+    torch.compiler.reset()
+    ops.fusion_report(clear=True)
+    with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
+        found = torch.compile(attention, backend=backend)(*operands)
+    assert error(found, attention(*(each.float() for each in operands))) < 2**-7
+    assert launches() == ["grouped_query"]
 
 
 def test_a_table_of_cosines_is_computed_once():

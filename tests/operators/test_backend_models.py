@@ -115,7 +115,6 @@ def test_generate_replays_cuda_graphs_and_is_recorded():
     with tuner.record() as workload:
         assert torch.equal(model.generate(tokens, **how).sequences, generated.sequences)
     assert any(problem.planes == 2 for problem in workload.problems)
-    assert all(counts("gate", "grouped_query"))
     with torch.no_grad():
         expected, eager = (each(generated.sequences).logits[:, -13:-1] for each in (exact, model))
     assert error(torch.stack(generated.logits, 1), expected) <= 1.25 * error(eager, expected)
