@@ -64,11 +64,38 @@ def logits(
 ) -> list[Tensor]:
     """Returns each row's log-sum-exp without its target and, if it `smooths`, the row's weighted sum."""
     found, dtype = [], wide(x.dtype)
+    if x.dtype is dtype:
+        return _wide_logits(x, weight, bias, target, class_weight, smooths, out)
     for block in _blocks(out):
         found.append([x.new_empty(len(x), 1, dtype=dtype) for _ in range(1 + smooths)])
         inputs = {"bias": _part(bias, block), "class_weight": _part(class_weight if smooths else None, block)}
         function = _logits(target=_within(target, block), smooths=smooths, **inputs, **_formats(x.dtype))
         _gemm(x, weight[block].T, function, out[:, block], *found[-1])
+    return _joined(found)
+
+
+def _wide_logits(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    smooths: bool,
+    out: Tensor,
+) -> list[Tensor]:
+    """A log-sum-exp has no more digits than these logits, so each row's maximum is first taken off them."""
+    for block in _blocks(out):
+        added = _carried(carry=_part(bias, block), unit=None, factor=None, stored=Format(x.dtype))
+        _gemm(x, weight[block].T, added, out[:, block])
+    out.sub_(out.amax(1, keepdim=True))
+    found = []
+    for block in torch_blocks(*out.shape):
+        inputs = {"target": _within(target, block), "class_weight": _part(class_weight, block), "smooths": smooths}
+        found.append(_logits(out[:, block], bias=None, **inputs, **_formats(x.dtype))[1:])
+    return _joined(found)
+
+
+def _joined(found: list[Any]) -> list[Tensor]:
     return [reduce(join, parts) for join, parts in zip(_JOINS, zip(*found, strict=True), strict=False)]
 
 

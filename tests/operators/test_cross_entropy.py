@@ -239,6 +239,14 @@ def test_a_sure_prediction_keeps_its_tiny_loss():
     assert [loss.item(), *of_weight.flatten().tolist()] == pytest.approx([9.3576e-14, -9.3576e-14, 9.3576e-14], 1e-4, 0)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_an_offset_that_all_logits_share_costs_no_digits(smoothing):
+    x, weight, bias, target = operands(dtype=torch.float32)
+    given = x.round(), (4 * weight).round() / 4, bias.round() + 1e5, target  # every logit is exact
+    found = results(in_chunks_of(8), *given, label_smoothing=smoothing)
+    torch.testing.assert_close(found, results(unfused, *given, label_smoothing=smoothing), rtol=1e-5, atol=1e-6)
+
+
 def test_a_graph_that_is_kept_gives_the_same_bits_again():
     x, weight, _, target = operands(dtype=BF16)
     loss = in_chunks_of(8)(x.requires_grad_(), weight.requires_grad_(), target)
