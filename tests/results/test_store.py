@@ -22,6 +22,7 @@ ILLEGAL_STAGES = 99
 BASE = Key(H100.name, Problem.of(128, 128, 128, "e4m3"))
 OTHER_VALUES = {
     "weight_format": [WeightFormat(Encoding.INT4, 64, zero_points=True), WeightFormat(Encoding.INT8)],
+    "siblings": [(64, 64), (32, 96)],
     "m": [256],
     "n": [256],
     "k": [256],
