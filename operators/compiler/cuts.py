@@ -58,6 +58,10 @@ class Cutter:
         self._rounded = {member for member, users in readers.items() if not all(map(is_generated, users))}
         sums = set(filter(_adds_a_residual, region.members))
         self._streams = {it for it in region.members if it.bytes == 2 and not sums.isdisjoint(it.lineage)}
+        if not norm:  # its kernel, or another, would add up all the terms at once and store no sum
+            later = {member for member in self._streams if any(map(is_generated, readers[member]))}
+            self._read |= later
+            self._stored -= later - self._rounded
         self._elements = prod(hint(extent) or 1 for extent in value(region.products[0].node).shape)
 
     def _is_inductors(self, reader: fx.Node) -> bool:

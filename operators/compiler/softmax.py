@@ -43,7 +43,8 @@ def needs_the_same_bits(call: Node) -> bool:
     A backward pass computes that value again and takes the saved maximum off it. If just one of the two passes had seen
     it rounded, a confident row's gradient would be all error.
     """
-    found, waiting = set(), [(call, _takes_off_a_column(call))]
+    found: set[Node] = set()
+    waiting = [(call, _takes_off_a_column(call))]
     while waiting and len(found) < _MOST_FOLLOWED:
         node, is_shifted = waiting.pop(0)
         for user in node.users:
