@@ -4,7 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from tilewright.kernels.common.elementwise import THREADS, ElementwiseKernel
+from tilewright.kernels.common.elementwise import ElementwiseKernel
 from tilewright.kernels.cuda import constants, index_function, prelude, read_sources
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.formats.blocks import dealt
@@ -13,7 +13,7 @@ from tilewright.kernels.formats.integers import IntegerDecoder
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import Strides
 from tilewright.kernels.params import FAST_DIVMOD, INT, Param, Params, matrix
-from tilewright.kernels.plan import Address, Kernel, Plan, Residency
+from tilewright.kernels.plan import Address, Kernel, Launch, Plan, Residency
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
 from tilewright.kernels.views import MatrixView
@@ -22,10 +22,13 @@ from tilewright.layouts import Layout
 from tilewright.layouts.atoms import WARPGROUP
 
 SLOTS = ("packed", "values")
+VECTOR = 8  # the elements that a thread stores at once. It must divide K
+
+_STAGED_PITCH = BLOCK_DEPTH + VECTOR  # so that the rows of a warp fall on different banks
 
 
 class Dequantizing(NamedTuple):
-    """Into a dense (experts, N, K). A thread stores pairs, so K must be even."""
+    """Into a dense (experts, N, K)."""
 
     format: WeightFormat
     decoded_dtype: DType
@@ -51,8 +54,8 @@ class Dequantizing(NamedTuple):
         return MatrixView(Address(slot), dtype, self.experts, self.n, cols, Strides(expert_stride, cols, 1))
 
     def plan(self, gpu: Gpu, resident: Residency) -> Plan:
-        kernel = dequantize_kernel(self.format, self.decoded_dtype, self.dtype, gpu)
-        return Plan((kernel.launch(self, self.blocks * WARPGROUP, resident),))
+        kernel, params = dequantize_kernel(self.format, self.decoded_dtype, self.dtype, gpu)
+        return Plan((Launch(kernel, min(self.blocks, resident(kernel)), params.fields(self)),))
 
 
 @cache
@@ -71,15 +74,17 @@ def dequantize_kernel(format: WeightFormat, decoded: DType, dtype: DType, gpu: G
             Param("k", INT, lambda call: call.k),
         ]
     )
-    sizes = constants(THREADS=THREADS, Out=dtype, STRIP_ROWS=STRIP_ROWS, BLOCK_DEPTH=BLOCK_DEPTH)
+    sizes = constants(THREADS=WARPGROUP, Out=dtype, STRIP_ROWS=STRIP_ROWS, BLOCK_DEPTH=BLOCK_DEPTH)
     sizes += constants(STRIP_HEAD_BYTES=STRIP_ROWS * ROW_SCALE_BYTES, BLOCK_BYTES=format.block_bytes)
-    sizes += f"DEVICE int warpgroup_thread() {{ return threadIdx.x % {WARPGROUP}; }}\n"
-    for name, strides in (("row_in_block", (1, 0)), ("col_in_block", (0, 1))):
-        thread, value = dealt(Layout((STRIP_ROWS, BLOCK_DEPTH), strides))
-        sizes += index_function(name, thread=thread, value=value)
+    sizes += (
+        constants(VECTOR=VECTOR, STAGED_PITCH=_STAGED_PITCH) + "DEVICE int warpgroup_thread() { return threadIdx.x; }\n"
+    )
+    thread, value = dealt(Layout((STRIP_ROWS, BLOCK_DEPTH), (_STAGED_PITCH, 1)))
+    sizes += index_function("staged_at", thread=thread, value=value)
     signature = Signature.of(Problem.of(1, STRIP_ROWS, BLOCK_DEPTH, decoded, weight_format=format))
     tile: Any = SimpleNamespace(signature=signature)  # all that a decoder reads of a tile
     decoder, own = (IntegerDecoder, "integers") if format.is_integer else (FloatDecoder, "floats")
     pieces = [prelude(), sizes, decoder(tile).definitions(), params.source()]
     source = "\n".join([*pieces, read_sources(__file__, "decoder", own, "dequantize")])
-    return ElementwiseKernel(Kernel("tilewright_dequantize", source, gpu.arch, THREADS), params)
+    smem_bytes = decoded.size_bytes(STRIP_ROWS * _STAGED_PITCH)
+    return ElementwiseKernel(Kernel("tilewright_dequantize", source, gpu.arch, WARPGROUP, smem_bytes), params)

@@ -22,13 +22,13 @@ def values(held: Held) -> Tensor:
 
 def _prepared(header: Header, packed: Tensor) -> Callable[..., Tensor]:
     index, executable = devices.gpu_index(packed.device), None
-    if header.is_packed and index is not None and header.k % 2 == 0:
+    if header.is_packed and index is not None:
         from tilewright.kernels.formats import dequantize  # it imports the Hopper family, which is slow
 
         experts, stride = (len(packed), packed.stride(0)) if packed.dim() == 3 else (1, 0)
         dtypes = DTYPES[header.decoded_dtype], DTYPES[header.dtype]
         call = dequantize.Dequantizing(header.format, *dtypes, experts, header.n, header.k, stride)
-        executable = helper_kernels.bound(call.plan, dequantize.SLOTS, index)
+        executable = None if header.k % dequantize.VECTOR else helper_kernels.bound(call.plan, dequantize.SLOTS, index)
     if index is None or executable is None:
         return partial(_by_torch, header)
     allocate = devices.allocator(packed.device, (*packed.shape[:-2], header.n, header.k), header.dtype)

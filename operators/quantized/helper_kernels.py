@@ -1,6 +1,7 @@
 """The kernels of quantised layers that are no products."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.kernels.common.quantize import quantize_kernel
 from tilewright.kernels.dtypes import DType
@@ -17,7 +18,7 @@ def bound(plan: Callable[[Gpu, Residency], Plan], slots: Sequence[str], index: i
     device, options = devices.open_device(index), settings.current()
 
     def resident(kernel: Kernel) -> int:
-        device.load(kernel, settings.cubins(options))
+        device.load(kernel, replace(settings.cubins(options), lenient=True))  # one that spills still beats torch
         return min(device.resident_ctas(kernel), options.sm_limit or device.resident_ctas(kernel))
 
     try:
