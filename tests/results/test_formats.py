@@ -16,6 +16,7 @@ from tilewright.kernels.problem import Grouping, Precision, Problem
 from tilewright.results import Key, Record, Store
 from tilewright.results.files import NewerFormatError, StoreWarning
 from tilewright.results.inventory import RecordStatus, to_dataframe
+from tilewright.results.model_runs import ModelRun
 from tilewright.results.runs import Measurement, Run
 from tilewright.results.searches import SearchLog, Sweep, Trial
 
@@ -65,6 +66,13 @@ def test_a_new_field_gets_a_column_once_a_record_sets_it():
         return list(to_dataframe([(record, RecordStatus.SERVING)]))
 
     assert set(columns(gather=True)) - set(columns()) == {"gather"}
+
+
+def test_a_run_of_models_of_format_1_reads(format1):
+    run = ModelRun.read(format1 / "model_run.json")
+    timed, failed = run.measurements
+    assert (run.gpu, run.baseline, timed.speedup, timed.our_share) == (CARD, "Inductor", 1.25, 0.75)
+    assert failed.failure == "It ran out of memory."
 
 
 def test_a_run_of_format_1_reads(format1):

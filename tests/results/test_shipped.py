@@ -13,8 +13,10 @@ from tilewright.operators import dispatch, settings
 from tilewright.results.dashboard.accuracy import ERROR_ALLOWANCE
 from tilewright.results.home import SHIPPED
 from tilewright.results.inventory import RecordStatus, examine
+from tilewright.results.model_runs import ModelRun
 from tilewright.results.runs import Run, Summary, mean_ratio
 from tilewright.results.searches import Sweep
+from tilewright.tuner.bench.models.cases import read_cases
 from tilewright.tuner.search.comparison import compare_samplers
 from tilewright.tuner.search.samplers import DEFAULT_SAMPLER
 from tilewright.tuner.workloads import read_workloads
@@ -47,6 +49,12 @@ def test_the_table_holds_every_suite_but_the_untuned_one():
 def test_every_record_and_row_says_which_kernel_it_timed():
     rows = [it for run in Run.read_all(SHIPPED.runs) for it in run.measured()]
     assert rows and all(compiler_in(it.fingerprint) for it in [*table().values(), *rows])
+
+
+def test_the_run_of_models_has_every_step_of_its_suite_and_is_as_accurate_as_inductor():
+    rows = ModelRun.read(SHIPPED.model_runs / "models.json").measurements
+    assert [row.name for row in rows] == [case.name for case in read_cases("models", [])]
+    assert not any(row.failure or row.is_less_accurate for row in rows)
 
 
 def test_a_sweep_has_the_name_that_replay_looks_for():
