@@ -10,6 +10,8 @@ import torch
 from torch import fx
 
 from tilewright import kernels, operators
+from tilewright.kernels.gpu import H100
+from tilewright.kernels.problem import ALIGNMENT_BYTES
 from tilewright.operators import settings
 from tilewright.operators.compiler import estimates, inductor
 from tilewright.operators.compiler.grouped_query import share_keys
@@ -40,6 +42,8 @@ class Backend:
         cards = sorted(str(estimates.card_for(device)) for device in devices)
         if torch.device("meta") in devices:  # Inductor would take the whole graph for a constant, and leave no product
             patches["joint_graph_constant_folding"] = False
+        if _needs_no_padding(example_inputs):
+            patches.setdefault("shape_padding", False)
         key = (_version(), repr(policy), *cards, uses_tf32())
         for hook, ours in ((inductor.JOINT_PASS, save_tables), (inductor.LAST_PASS, rewrite)):
             patches[hook] = _Pass(partial(ours, policy=policy), key, inductor.setting(hook, patches))
@@ -56,6 +60,19 @@ def _in_force(policy: Policy, patches: Mapping[str, Any]) -> Policy:
     options = settings.current()
     keeps_bits = options.batch_invariant or inductor.setting("emulate_precision_casts", patches)
     return replace(policy, skip=tuple(Kind) if keeps_bits else policy.skip, every_product=not options.may_fall_back)
+
+
+def _needs_no_padding(inputs: Sequence[Any]) -> bool:
+    """Our kernels take any M. Inductor may pad it for cuBLAS's sake, and no fusion reaches across that."""
+    weights = [each for each in inputs if isinstance(each, torch.nn.Parameter) and each.dim() == 2]
+    return bool(weights) and all(map(_is_aligned_for_hopper, weights))
+
+
+def _is_aligned_for_hopper(weight: torch.Tensor) -> bool:
+    gpu = estimates.card_for(weight.device)
+    is_narrow = weight.itemsize == 2 or (not weight.is_meta and torch.is_autocast_enabled(weight.device.type))
+    is_aligned = all(2 * extent % ALIGNMENT_BYTES == 0 for extent in weight.shape)
+    return gpu is not None and gpu.capability == H100.capability and is_narrow and is_aligned
 
 
 class _Pass(inductor.CustomGraphPass):
