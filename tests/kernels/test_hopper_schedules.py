@@ -164,3 +164,9 @@ def test_a_group_is_finished_band_by_band(emulator, monkeypatch):
     mutate(emulator, monkeypatch, "tile += clusters();", "tile += tile == 3 ? 99 : 1;")
     (out,) = Case(problem, emulator).run(config, sm_limit=1)
     assert out[0, :128].isfinite().all() and out[0, 128:].isnan().all()
+
+
+def test_the_widest_block_scaled_tile_has_registers_for_a_bias():
+    problem = with_fusion(Problem.of(4096, 4096, 7168, "e4m3", block_scaled=True), "bias")
+    config = HopperConfig(**FP8 | {"tile_n": 256, "stages": 4, "cluster_m": 2})
+    assert CUBINS.get(FAMILY.kernels(config, problem, H100)[0]).flaw is None

@@ -30,6 +30,8 @@ class BlockScaledMainLoop(PromotingMainLoop):
         yield Term.SERIAL_NS, schedule.config.values * schedule.config.swap * k.swapped_scale_ns
 
     def definitions(self) -> str:
-        c = self.tile.config
-        takes_turns = c.consumers == 2 and not c.pingpong and self.tile.tiling.values >= TURN_VALUES
+        c, tiling = self.tile.config, self.tile.tiling
+        # Two atoms gain least from turns. With them, ptxas loads a bias during the last promotion, and spills.
+        may_spill = tiling.values > tiling.atom.values and bool(self.tile.signature.epilogue.tensors)
+        takes_turns = c.consumers == 2 and not c.pingpong and tiling.values >= TURN_VALUES and not may_spill
         return constants(TAKES_TURNS=takes_turns) + super().definitions()
