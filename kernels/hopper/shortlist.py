@@ -19,7 +19,7 @@ from tilewright.kernels.tma.selection import Selection
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
 ALIGNED_ONLY = "aligned_only"  # marks an entry whose predicated stores would spill
-NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, so they get a list for each width
+NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, quantised or not, so they get a list for each width
 # A call of this much work meets the power cap, which the model's rested bursts do not. There, multicast wins.
 LONG_FLOPS = 2**39
 _LARGE = {"consumers": 2, "depth_bytes": 128}
@@ -34,6 +34,8 @@ class WorkloadClass(StrEnum):
     """What most narrows the choice of tiles."""
 
     QUANTISED_GATED = "quantised_gated"
+    QUANTISED_NARROW = "quantised_narrow"
+    QUANTISED_WIDE = "quantised_wide"
     QUANTISED = "quantised"
     GATED = "gated"
     BLOCK_SCALED = "block_scaled"
@@ -55,6 +57,8 @@ class WorkloadClass(StrEnum):
         signature = selection.signature
         holds = {
             cls.QUANTISED_GATED: selection.mainloop.decodes and signature.planes > 1,
+            cls.QUANTISED_NARROW: selection.mainloop.decodes and problem.n <= NARROW_N,
+            cls.QUANTISED_WIDE: selection.mainloop.decodes and problem.n > WIDE_N,
             cls.QUANTISED: selection.mainloop.decodes,
             cls.GATED: signature.planes > 1,
             cls.BLOCK_SCALED: selection.mainloop is BlockScaledMainLoop,

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tilewright.kernels.gpu import H100
-from tilewright.kernels.hopper import cost
+from tilewright.kernels.hopper import correction, cost
 from tilewright.kernels.hopper.family import FAMILY
+from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime.cache import CubinCache
@@ -28,10 +29,17 @@ def test_no_problem_of_a_suite_is_fitted_on():
     assert not {(it.n, it.k) for it in fitted_on} & {(it.n, it.k) for it in suites}
 
 
+read_sweeps = cache(sweep_file.read_sweeps)
+
+
+def sweeps_of(calibration):
+    return [it for it in read_sweeps() if select(it.key.problem).mainloop.calibration == calibration]
+
+
 @cache
 def evidence(held_out):
     """Measured times: of the shipped sweeps, which no fit sees, or of a sample of the calibration sweeps."""
-    sweeps = Sweep.read_all(SHIPPED.sweeps)[::3] if held_out else sweep_file.read_sweeps()[::12]
+    sweeps = Sweep.read_all(SHIPPED.sweeps)[::3] if held_out else sweeps_of(cost.GENERAL)[::12]
     return [fitting.Evidence.of(sweep) for sweep in sweeps]
 
 
@@ -43,11 +51,21 @@ def held_out_error(constants):
 
 
 def test_the_calibration_file_holds_a_finished_sweep_of_each_problem_and_is_written_back_the_same(tmp_path):
-    sweeps = sweep_file.read_sweeps()
+    sweeps = read_sweeps()
     assert all(sweep.finished for sweep in sweeps)
     assert {sweep.key.problem for sweep in sweeps} == {*calibration_problems(), *untuned_problems()}
     sweep_file.write_sweeps(sweeps[9::-1], tmp_path / "copy.jsonl.gz")
     assert sweep_file.read_sweeps(tmp_path / "copy.jsonl.gz") == sweeps[:10]
+
+
+@pytest.mark.parametrize("calibration", ["decoding", "block_scaled"])
+def test_a_shipped_fit_still_describes_the_sweeps_that_it_was_made_from(calibration):
+    """It fails if a part's costs change and nobody fits again."""
+    errors = [
+        it.weights @ abs(np.log(correction.predict_us(it.traffic) / it.times_us))
+        for it in map(fitting.Evidence.of, sweeps_of(calibration))
+    ]
+    assert np.mean(errors) < 0.025
 
 
 def test_a_fit_to_measured_times_mends_wrong_constants_on_problems_that_it_never_saw():

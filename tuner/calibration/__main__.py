@@ -12,6 +12,7 @@ from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, WorkloadClass
 from tilewright.kernels.problem import Problem
 from tilewright.operators import settings
+from tilewright.results.searches import Sweep
 from tilewright.tuner.calibration import fitting, recording, shortlisting, sweep_file
 from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.tuning.sweeps import sweep_each
@@ -37,23 +38,34 @@ def record() -> None:
 @app.command()
 def fit(calibrations: Annotated[list[str] | None, typer.Argument(help="All of them by default.")] = None) -> None:
     """Fit the cost model to those times, and pick the shortlists under it. It needs no GPU."""
-    evidence = defaultdict(list)
+    sweeps = defaultdict(list)
     for sweep in sweep_file.read_sweeps():
-        evidence[_calibration(sweep.key.problem)].append(fitting.Evidence.of(sweep))
-    if unknown := set(calibrations or ()) - set(evidence):
-        raise typer.BadParameter(f"Expected some of {', '.join(evidence)}, but got {', '.join(unknown)}.")
-    for name in calibrations or evidence:
-        constants = fitting.fit_constants(evidence[name], cost.fitted(name))
-        network = asdict(fitting.fit_correction(evidence[name], constants))
-        layers = json.dumps({layer: weights.tolist() for layer, weights in network.items()})
-        correction.correction_file(name).write_text(layers + "\n", encoding="utf-8")
-        cost.constants_file(name).write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
+        sweeps[_calibration(sweep.key.problem)].append(sweep)
+    if unknown := set(calibrations or ()) - set(sweeps):
+        raise typer.BadParameter(f"Expected some of {', '.join(sweeps)}, but got {', '.join(unknown)}.")
+    for name in calibrations or sweeps:
+        _fit_model(name, sweeps[name])
+        _pick_shortlists(name, sweeps[name])
+
+
+def _fit_model(name: str, sweeps: list[Sweep]) -> None:
+    evidence = list(map(fitting.Evidence.of, sweeps))
+    constants = fitting.fit_constants(evidence, cost.fitted(name))
+    layers = {part: layer.tolist() for part, layer in asdict(fitting.fit_correction(evidence, constants)).items()}
+    correction.correction_file(name).write_text(json.dumps(layers) + "\n", encoding="utf-8")
+    cost.constants_file(name).write_text(json.dumps(asdict(constants), indent=1) + "\n", encoding="utf-8")
     cost.fitted.cache_clear()
-    shortlists = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
+
+
+def _pick_shortlists(name: str, sweeps: list[Sweep]) -> None:
+    """Only the general sweeps sample the whole space."""
+    shortlists, cubins = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8")), settings.cubins()
     for workload in WorkloadClass:
-        problems, cubins = shortlisting.problems_of(workload, PROBLEMS), settings.cubins()
-        if _calibration(problems[0]) in (calibrations or evidence):
-            shortlists[workload] = shortlisting.entries(shortlisting.pick(problems, cubins), problems, cubins)
+        if _calibration(shortlisting.problems_of(workload, 1)[0]) == name:
+            problems = shortlisting.problems_of(workload, PROBLEMS)
+            own = (it for it in sweeps if name != cost.GENERAL and it.key.problem.planes == problems[0].planes)
+            picks = shortlisting.pick(problems, cubins, shortlisting.timed_kernels(own))
+            shortlists[workload] = shortlisting.entries(picks, problems, cubins)
     SHORTLIST_FILE.write_text(_one_config_a_line(shortlists), encoding="utf-8")
 
 

@@ -59,7 +59,8 @@ def calibration_problems() -> list[Problem]:
         Problem.of(384, 320, 96, batch=120),
         *(with_fusion(Problem.of(*shape), name) for name, shapes in fused.items() for shape in shapes),
         *(with_fusion(Problem.of(*shape, "e4m3"), "row_scales") for shape in in_8_bits),
-        *(Problem.of(*shape, "e4m3", block_scaled=True) for shape in in_8_bits),
+        *quantised_problems(seed=3),
+        *block_scaled_problems(seed=5),
     ]
 
 
@@ -73,6 +74,8 @@ def untuned_problems() -> list[Problem]:
         *(replace(it, b_major=Major.N) for it in islice(tall, 12)),
         *(replace(it.with_m(it.m + -it.m % 8), a_major=Major.M, b_major=Major.N) for it in islice(tall, 8)),
         *(with_fusion(it, name) for name in ("bias", "gated_silu") for it in islice(tall, 5)),
+        *quantised_problems(seed=6),
+        *block_scaled_problems(seed=8),
     ]
 
 

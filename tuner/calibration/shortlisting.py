@@ -1,9 +1,12 @@
 """Picking the shortlist: the few configs that, under the cost model, come nearest to the best on random problems."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
-from itertools import compress, islice
+from functools import cache
+from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -12,8 +15,11 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, WorkloadClass, entry_of
+from tilewright.kernels.hopper.tilings import tiling_of, with_most_stages
 from tilewright.kernels.problem import Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
+from tilewright.kernels.tma.selection import Selection
+from tilewright.results.searches import Sweep
 from tilewright.tuner.calibration.problems import LEAST_QUANTISED, quantised_somehow, random_problems
 from tilewright.tuner.workloads.fusions import with_fusion
 
@@ -21,6 +27,7 @@ MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs a
 MOST_CONFIGS = 60  # each costs a new shape some microseconds
 LEADERS = 4  # of each problem, which may be picked
 WHOLE_K_EVERY = 10  # problems. These stand for batch-invariant calls
+LEAST_SWEEPS = 2
 SMALL_EVERY = 7  # problems. Few of the weights that are quantised are small
 WORST = 3.0  # times the best, for a config that is illegal too
 
@@ -37,6 +44,8 @@ def _fused_somehow(problem: Problem) -> Problem:
 
 
 VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
+    WorkloadClass.QUANTISED_NARROW: quantised_somehow,
+    WorkloadClass.QUANTISED_WIDE: quantised_somehow,
     WorkloadClass.QUANTISED: quantised_somehow,
     WorkloadClass.QUANTISED_GATED: lambda problem: with_fusion(quantised_somehow(problem), "gated_silu"),
     WorkloadClass.FUSED: _fused_somehow,
@@ -49,15 +58,24 @@ VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
 
 def problems_of(workload: WorkloadClass, count: int) -> list[Problem]:
     drawn = random_problems(seed=1, round_every=2)
-    if workload in (WorkloadClass.QUANTISED, WorkloadClass.QUANTISED_GATED, WorkloadClass.BLOCK_SCALED):
-        drawn = (it for place, it in enumerate(drawn) if it.n * it.k >= LEAST_QUANTISED or place % SMALL_EVERY == 0)
     varied = map(VARIANTS.get(workload, lambda problem: problem), drawn)
-    return list(islice((problem for problem in varied if WorkloadClass.of(problem) is workload), count))
+    likely = (it for place, it in enumerate(varied) if place % SMALL_EVERY == 0 or not _is_small_for_its_format(it))
+    return list(islice((problem for problem in likely if WorkloadClass.of(problem) is workload), count))
 
 
-def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
-    """Greedily. Every pick is compiled for each signature, so none spills."""
-    configs, losses = _losses(problems)
+def _is_small_for_its_format(problem: Problem) -> bool:
+    return bool(problem.weight_format or problem.block_scaled) and problem.n * problem.k < LEAST_QUANTISED
+
+
+def timed_kernels(sweeps: Iterable[Sweep]) -> set[HopperConfig]:
+    """Those that several sweeps hold. A model that was fitted on few kernels is too hopeful about the others."""
+    counts = Counter(kernel for it in sweeps for kernel in {_kernel(cast(HopperConfig, c)) for c in it.outcomes()})
+    return {kernel for kernel, count in counts.items() if count >= LEAST_SWEEPS}
+
+
+def pick(problems: Sequence[Problem], cubins: CubinCache, among: Set[HopperConfig] = frozenset()) -> list[HopperConfig]:
+    """Greedily, `among` these kernels if there are any. Every pick is compiled for each signature, so none spills."""
+    configs, losses = _losses(problems, among)
     picks: list[HopperConfig] = []
     kernels: set[HopperConfig] = set()
     distinct = _one_of_each_signature(problems)
@@ -65,7 +83,7 @@ def pick(problems: Sequence[Problem], cubins: CubinCache) -> list[HopperConfig]:
     while len(picks) < MOST_CONFIGS and (gains := np.maximum(least - losses, 0).sum(axis=1) * is_open).any():
         place = int(gains.argmax())
         config, is_open[place] = configs[place], False
-        kernel = replace(config.compiled(), slices=min(config.slices, 2))  # slices are written without the epilogue
+        kernel = _kernel(config)
         has_room = kernel in kernels or len(kernels) < MOST_KERNELS
         if has_room and _builds(config, distinct, cubins):
             picks.append(config)
@@ -83,28 +101,47 @@ def entries(picks: Sequence[HopperConfig], problems: Sequence[Problem], cubins: 
     ]
 
 
+def _kernel(config: HopperConfig) -> HopperConfig:
+    """As a shortlist counts them. Stages follow from the signature, and slices are written without the epilogue."""
+    return replace(config.compiled(), stages=0, slices=min(config.slices, 2))
+
+
 def _one_of_each_signature(problems: Sequence[Problem]) -> list[Problem]:
     return list({select(it).signature: it for it in sorted(problems, key=lambda it: it.k)}.values())
 
 
 def _builds(config: HopperConfig, problems: Sequence[Problem], cubins: CubinCache) -> bool:
-    takers = (it for it in problems if not FAMILY.why_illegal(config, it, H100))
-    return not cubins.build(kernel for it in takers for kernel in FAMILY.kernels(config, it, H100))
+    takers = ((own, it) for it in problems if (own := _as_listed(config, it)))
+    return not cubins.build(kernel for own, it in takers for kernel in FAMILY.kernels(own, it, H100))
 
 
-def _losses(problems: Sequence[Problem]) -> tuple[list[HopperConfig], np.ndarray]:
+def _as_listed(config: HopperConfig, problem: Problem) -> HopperConfig | None:
+    """What its entry stands for with this problem, whose signature decides the stages."""
+    own = _restaged(config, select(problem))
+    return own if own and not FAMILY.why_illegal(own, problem, H100) else None
+
+
+@cache
+def _restaged(config: HopperConfig, selection: Selection) -> HopperConfig | None:
+    return with_most_stages(config, selection, H100) if tiling_of(config, selection) else None
+
+
+def _losses(problems: Sequence[Problem], among: Set[HopperConfig]) -> tuple[list[HopperConfig], np.ndarray]:
     """Every problem's leaders, and for each of those and each problem, the log of its time over the best."""
 
     def suits(config: HopperConfig, index: int) -> bool:
         return not (config.splits_k and index % WHOLE_K_EVERY == 0)
 
+    def may_lead(config: HopperConfig, index: int) -> bool:
+        return suits(config, index) and (not among or _kernel(config) in among)
+
     leaders = (
-        islice((config for config, _ in FAMILY.ranked(problem, H100) if suits(config, index)), LEADERS)
+        islice((config for config, _ in FAMILY.ranked(problem, H100) if may_lead(config, index)), LEADERS)
         for index, problem in enumerate(problems)
     )
-    configs = list(dict.fromkeys(config for some in leaders for config in some))
+    configs = list({replace(config, stages=0): config for some in leaders for config in some}.values())
     times_us = np.full((len(configs), len(problems)), np.inf)
     for index, problem in enumerate(problems):
-        runs = [suits(config, index) and not FAMILY.why_illegal(config, problem, H100) for config in configs]
-        times_us[runs, index] = FAMILY.predict_us(list(compress(configs, runs)), problem, H100)
+        own = [_as_listed(config, problem) if suits(config, index) else None for config in configs]
+        times_us[list(map(bool, own)), index] = FAMILY.predict_us(list(filter(None, own)), problem, H100)
     return configs, np.log(np.minimum(times_us / times_us.min(axis=0), WORST))
