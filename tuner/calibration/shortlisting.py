@@ -133,7 +133,9 @@ def _losses(problems: Sequence[Problem], among: Set[HopperConfig]) -> tuple[list
         return not (config.splits_k and index % WHOLE_K_EVERY == 0)
 
     def may_lead(config: HopperConfig, index: int) -> bool:
-        return suits(config, index) and (not among or _kernel(config) in among)
+        # The block-scaled sweeps are too small to show what a band costs whose A outgrows L2.
+        is_tall = problems[index].block_scaled and config.band > HopperConfig.band
+        return suits(config, index) and not is_tall and (not among or _kernel(config) in among)
 
     leaders = (
         islice((config for config, _ in FAMILY.ranked(problem, H100) if may_lead(config, index)), LEADERS)

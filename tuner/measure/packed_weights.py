@@ -36,7 +36,7 @@ def draw_packed(problem: Problem, deviation: float, generator: torch.Generator) 
     mean, spread = (_E8M0_ONE, 0.5) if format.encoding is Encoding.MXFP4 else (1, 0.125)
     scales = normal(groups, mean, spread).to(scale_dtype(format, dtype)) if format.group_size else None
     weight = Unpacked(codes, scales, whole(groups, 1) if format.zero_points else None)
-    first_row = dequantize(Unpacked(*(None if each is None else each[:1] for each in weight)), format, dtype, k)
+    first_row = dequantize(Unpacked._make(None if each is None else each[:1] for each in weight), format, dtype, k)
     row_scales = (deviation / first_row.square().mean().sqrt().clamp(min=1)).expand(n)
     return pack(weight._replace(row_scales=row_scales), format, dtype, k).view(torch.int8)
 
