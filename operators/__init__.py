@@ -25,6 +25,9 @@ from tilewright.operators.compiler.report import fusion_report
 from tilewright.operators.counters import stats
 from tilewright.operators.cross_entropy.api import linear_cross_entropy
 from tilewright.operators.inspection import explain, get_operators
+from tilewright.operators.moe import transformers_experts  # noqa: F401
+from tilewright.operators.moe.api import moe
+from tilewright.operators.moe.gate import ClampedSwiglu
 from tilewright.operators.override import enable
 from tilewright.operators.patching import patch
 from tilewright.operators.quantized import overloads  # noqa: F401
@@ -37,6 +40,7 @@ __all__ = [
     "Activation",
     "ArgumentError",
     "ArgumentTypeError",
+    "ClampedSwiglu",
     "CompileError",
     "Config",
     "ConfigError",
@@ -64,6 +68,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "math",
+    "moe",
     "options",
     "patch",
     "quantize",
