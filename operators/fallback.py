@@ -141,7 +141,9 @@ def _widened_product(args: GemmArgs, b: torch.Tensor) -> torch.Tensor:
     a, b = args.a.to(_working_dtype(args)), b.to(_working_dtype(args))
     if Role.SCALE_A in args.roles:
         a, b = _block_scaled(a, args, Role.SCALE_A), _block_scaled(b, args, Role.SCALE_B)
-    return _by_group(a, b, args.first(Role.OFFSETS).tolist()) if Role.OFFSETS in args.roles else a @ b
+    if (offsets := args.first(Role.OFFSETS)) is None:
+        return a @ b
+    return _by_group(a, b, [0] * len(offsets) if offsets.is_meta else offsets.tolist())
 
 
 def _block_scaled(operand: torch.Tensor, args: GemmArgs, role: Role) -> torch.Tensor:

@@ -151,6 +151,13 @@ def opcheck(call, *given):
     assert set(torch.library.opcheck(operator, (leaves, *rest)).values()) == {"SUCCESS"}
 
 
+def test_groups_on_the_meta_device_get_their_shapes():
+    a, b = torch.empty(5, 16, device="meta"), torch.empty(3, 16, 12, device="meta")
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    assert ops.grouped_gemm(a, b, offsets).shape == (5, 12)
+    assert ops.grouped_gemm(a, b[0], offsets).shape == (3, 5, 12)
+
+
 def test_meta_and_fake_tensors_get_their_shapes():
     a, b = torch.empty(2, 5, 16, device="meta"), torch.empty(16, 12, device="meta")
     assert ops.gemm(a, b).shape == (2, 5, 12)
