@@ -32,7 +32,7 @@ from tilewright.operators.torch_internals import (
 )
 
 _OUR_TYPES = (*PLAIN_TYPES, *TRACED_TYPES)
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class WeightType(NamedTuple):
@@ -63,7 +63,7 @@ def autocast(call_key: CallKey, values: tuple[Any, ...]) -> tuple[Any, ...]:
     if "out" in call_key.names or device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return values
     dtype, count = torch.get_autocast_dtype(device_type), 1 + len([name for name in call_key.names if name in B_NAMES])
-    return (*[each.to(dtype) if each.dtype in _AUTOCAST_DTYPES else each for each in values[:count]], *values[count:])
+    return (*[each.to(dtype) if each.dtype in AUTOCAST_DTYPES else each for each in values[:count]], *values[count:])
 
 
 def why_not_ours(args: GemmArgs) -> str | None:

@@ -4,8 +4,8 @@ Exported programs hold its schema and its operands' labels, so arguments may be 
 """
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from math import prod
 from types import ModuleType
@@ -99,9 +99,16 @@ def _run(*given: Any) -> list[torch.Tensor]:
     return launched(prepare.launch_for, kind, values, given[-1])
 
 
+@contextmanager
+def inside_operator(options: str) -> Iterator[None]:
+    """A registered operator runs under the options that it carries, with no autocast and no gradients."""
+    with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
+        yield
+
+
 def launched(launch_for: Callable[..., Any], kind: GemmArgs, values: Any, options: str) -> list[torch.Tensor]:
     if options or is_autocast_on() or torch.is_grad_enabled():
-        with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
+        with inside_operator(options):
             result = launch_for(kind, values)(*values)
     else:
         result = launch_for(kind, values)(*values)

@@ -46,7 +46,6 @@ class Binding(NamedTuple):
     executable: Executable
     places: list[int]
     offsets_bytes: list[int]
-    given: int  # how many values the caller gives
     allocates_result: bool
 
 
@@ -174,7 +173,7 @@ def _on_kernel(
         taken, added = [*taken, len(values) + len(allocators)], [*added, 0]
         allocators.append(devices.allocator(device, (executable.workspace_bytes,), torch.uint8))
     pick, read, as_tuple = picker(taken), list(map(_reader, added)), args.returns_tuple or len(outs) > 1
-    binding = Binding(executable, taken, [each or 0 for each in added], len(values), not writes_out)
+    binding = Binding(executable, taken, [each or 0 for each in added], not writes_out)
     is_plain = taken == [0, 1, 2] and not (any(added) or as_tuple or batched.loops)  # the commonest calls are unrolled
 
     if len(allocators) == 1 and not (writes_out or as_tuple or batched.loops):

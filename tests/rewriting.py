@@ -5,10 +5,12 @@ from functools import partial
 import torch
 import transformers
 from functorch.compile import make_boxed_func
+from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
+from torch.nn import functional
 
 import tilewright.operators as ops
 from tilewright.operators.compiler.grouped_query import share_keys
@@ -102,3 +104,27 @@ def logits_and_gradients(model, run, inputs):
 
 def error(found, exact):
     return float(torch.dist(found.float(), exact) / exact.norm())
+
+
+def launches():
+    return [" ".join(it.fused) for it in ops.fusion_report().entries if it.fused is not None for _ in range(it.times)]
+
+
+class Block(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.first, self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(4))
+        self.norm = nn.RMSNorm(width, 1e-3)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        h = x + self.first(x)
+        y = self.norm(h)
+        return h + self.down(functional.silu(self.gate(y)) * self.up(y))
+
+
+def gradients(block, run, x):
+    block.zero_grad()
+    run(x).square().sum().backward()
+    found = [getattr(each.grad, "full_tensor", each.grad.clone)() for each in block.parameters()]
+    return torch.cat([each.flatten() for each in found])

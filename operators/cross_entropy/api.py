@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.errors import ArgumentError, ArgumentTypeError, ShapeError
+from tilewright.operators.call import AUTOCAST_DTYPES
 from tilewright.operators.cross_entropy import custom_op
 from tilewright.operators.cross_entropy.chunks import on_torch
 from tilewright.operators.cross_entropy.rows import Operands
@@ -14,8 +15,7 @@ from tilewright.operators.torch_internals import TRACED_TYPES, is_differentiatin
 REDUCTIONS = ("mean", "sum", "none")
 IGNORE_INDEX = -100
 
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
+_DTYPES = (*AUTOCAST_DTYPES, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
 
 
@@ -46,7 +46,7 @@ def linear_cross_entropy(
     chunk_rows = None if options is None else options.batch_chunk_size
     _check_settings(reduction, ignore_index, label_smoothing, chunk_rows, out_dtype)
     loss_dtype, device_type = input.dtype, input.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and input.dtype in _AUTOCAST_DTYPES:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and input.dtype in AUTOCAST_DTYPES:
         loss_dtype, dtype = torch.float32, torch.get_autocast_dtype(device_type)
         input, linear_weight = input.to(dtype), linear_weight.to(dtype)
         linear_bias = None if linear_bias is None else linear_bias.to(dtype)

@@ -3,8 +3,7 @@
 Exported programs hold their schemas, so arguments may be added with defaults, but never changed.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from tilewright.operators import settings
 from tilewright.operators.cross_entropy import carry, chunks
 from tilewright.operators.cross_entropy.chunks import Partials
 from tilewright.operators.cross_entropy.rows import Operands
+from tilewright.operators.custom_op import inside_operator
 from tilewright.operators.tensors import PLAIN_TYPES
 from tilewright.operators.torch_internals import keeps_graph, never_compiled, outside_autocast
 
@@ -32,14 +32,8 @@ def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[...,
     return getattr(torch.ops.tilewright, name).default
 
 
-@contextmanager
-def _inside(options: str) -> Iterator[None]:
-    with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
-        yield
-
-
 def _forward(*given: Any) -> tuple[Tensor, ...]:
-    with _inside(given[-1]):
+    with inside_operator(given[-1]):
         loss, partials = chunks.forward(Operands(*given[:_OPERANDS]), *given[_OPERANDS:-1])
     return loss, *partials
 
@@ -55,13 +49,13 @@ def _fake_finish(values: Tensor, units: Tensor, last: Tensor, last_x: Tensor, *_
 
 
 def _finish(values: Tensor, units: Tensor, last: Tensor, last_x: Tensor, factor: Tensor, options: str) -> Tensor:
-    with _inside(options):
+    with inside_operator(options):
         carry.finish(values, units, last, last_x, factor, out := _fake_finish(values, units, last, last_x))
     return out
 
 
 def _finish_in_place(values: Tensor, units: Tensor, last: Tensor, last_x: Tensor, factor: Tensor, options: str) -> None:
-    with _inside(options):
+    with inside_operator(options):
         carry.finish(values, units, last, last_x, factor, values)
 
 

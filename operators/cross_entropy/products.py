@@ -14,6 +14,7 @@ from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.kernels.arguments.keywords import split_keywords
 from tilewright.kernels.epilogue import math
 from tilewright.kernels.epilogue.function import epilogue
+from tilewright.kernels.epilogue.operations import MAX_INDEX
 from tilewright.kernels.family import best_family
 from tilewright.kernels.gpu import Gpu
 from tilewright.operators import custom_op, devices, prepare
@@ -26,7 +27,6 @@ TORCH_BLOCKS = 32
 LEAST_BLOCK_ELEMENTS = 1 << 17
 
 _JOINS: tuple[Any, ...] = torch.logaddexp, torch.add  # of two blocks' results
-_MOST_COLUMNS = 2**24  # an epilogue's column index is exact up to here
 
 
 class Format(Enum):
@@ -125,13 +125,13 @@ def of_weight(
 def torch_blocks(rows: int, classes: int) -> list[slice]:
     """Of classes, so that torch's fp32 temporaries are a small part of a chunk."""
     least = max(classes // TORCH_BLOCKS, LEAST_BLOCK_ELEMENTS // rows, 1)
-    return _cut(classes, min(round_up(least, CLASS_ALIGNMENT), _MOST_COLUMNS))
+    return _cut(classes, min(round_up(least, CLASS_ALIGNMENT), MAX_INDEX))
 
 
 def _blocks(chunk: Tensor) -> list[slice]:
     index = devices.gpu_index(chunk.device)
     if chunk.is_meta or (index is not None and _has_kernels(devices.describe(index), chunk.dtype)):
-        return _cut(chunk.shape[1], _MOST_COLUMNS)
+        return _cut(chunk.shape[1], MAX_INDEX)
     return torch_blocks(*chunk.shape)
 
 

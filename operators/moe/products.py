@@ -11,7 +11,7 @@ from tilewright.operators.api import grouped_gemm
 from tilewright.operators.moe.gate import Gate
 from tilewright.operators.moe.routing import Routing
 from tilewright.operators.quantized.weight import QuantizedWeight
-from tilewright.operators.torch_internals import grouped_mm, never_compiled, outside_autocast
+from tilewright.operators.torch_internals import grouped_mm, never_compiled
 
 # On older cards torch's grouped product reads its offsets on the host. On newer ones an empty group may not give zeros.
 _HOPPER = 90
@@ -93,7 +93,7 @@ def _is_for_torch(a: Tensor, b: Tensor, offsets: Tensor) -> bool:
 
 @never_compiled
 def _run(left: Tensor, right: Tensor, offsets: Tensor, options: str) -> Tensor:
-    with settings.overriding(options or settings.thread.overrides), outside_autocast(), torch.no_grad():
+    with custom_op.inside_operator(options):
         return _multiply(left, right, offsets)
 
 

@@ -1,17 +1,11 @@
-"""The back end on small functions: what it fuses, what it must leave alone, and how it meets the rest of torch."""
+"""The back end's rewrites of small functions: what it fuses, and what it must leave alone."""
 
 import copy
 import random
-import tomllib
-from importlib.metadata import EntryPoint
-from pathlib import Path
 
 import pytest
 import torch
-from rewriting import error, rewritten
-from torch import distributed, nn
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.distributed.fsdp import fully_shard
+from rewriting import Block, error, gradients, launches, rewritten
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -19,11 +13,9 @@ from torch.utils.checkpoint import checkpoint
 import tilewright.operators as ops
 from tilewright import tuner
 from tilewright.operators import dispatch
-from tilewright.operators.compiler import inductor
 from tilewright.operators.compiler.backend import backend
 from tilewright.tuner.workloads.warmup import warm
 
-FORCE = {"tilewright.force": True}
 SHAPES = {
     "x": (2, 6, 32), "w": (32, 32), "v": (32, 32), "narrow": (16, 32), "stacked": (128, 32), "bias": (32,),
     "skip": (2, 6, 32), "column": (2, 6, 1), "cos": (6, 8), "sin": (6, 8), "rows": (12, 32), "square": (12, 12),
@@ -119,10 +111,6 @@ def operands_of(function):
     return [(torch.randn(SHAPES[name]) / 2) for name in names]
 
 
-def launches():
-    return [" ".join(it.fused) for it in ops.fusion_report().entries if it.fused is not None for _ in range(it.times)]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_rewritten_function_gives_the_same(name):
     function, fused = CASES[name]
@@ -207,26 +195,6 @@ def test_an_activation_shares_the_tuning_of_ops_linear(activation, name):
     with tuner.record() as called:
         ops.linear(x, weight, bias, activation=name)
     assert compiled.problems == called.problems
-
-
-class Block(nn.Module):
-    def __init__(self, width=64):
-        super().__init__()
-        self.first, self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(4))
-        self.norm = nn.RMSNorm(width, 1e-3)
-        nn.init.normal_(self.norm.weight)
-
-    def forward(self, x):
-        h = x + self.first(x)
-        y = self.norm(h)
-        return h + self.down(functional.silu(self.gate(y)) * self.up(y))
-
-
-def gradients(block, run, x):
-    block.zero_grad()
-    run(x).square().sum().backward()
-    found = [getattr(each.grad, "full_tensor", each.grad.clone)() for each in block.parameters()]
-    return torch.cat([each.flatten() for each in found])
 
 
 def test_checkpointing_fuses_what_is_computed_again():
@@ -419,119 +387,3 @@ def test_a_recording_warms_every_kernel_of_a_frozen_run(device, fresh_card):
         found = rewritten(block)(x)
     assert (ops.stats().compiles, ops.stats().calls["fallback"]) == (before.compiles, before.calls["fallback"])
     assert error(found, block.float()(x.float())) < 5e-3
-
-
-# From here on Inductor itself compiles. On a CPU, graphs that leave it no code to write keep that quick.
-
-
-def test_the_entry_point_gives_the_back_end():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert EntryPoint("", project["entry-points"]["torch_dynamo_backends"]["tilewright"], "").load() is backend
-
-
-class CountedPass(CustomGraphPass):
-    runs = 0
-
-    def __call__(self, graph):
-        CountedPass.runs += torch.ops.aten.mm.default in [node.target for node in graph.nodes]
-
-    def uuid(self):
-        return "counted"
-
-
-def test_inductors_caches_keep_graphs_and_reports_by_options(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(CountedPass, "runs", 0)
-    x, w, v = (torch.randn(32, 32, device="cuda" if torch.cuda.is_available() else "cpu") for _ in range(3))
-
-    def run(**options):
-        torch.compiler.reset()
-        ops.fusion_report(clear=True)
-        options |= FORCE | {"post_grad_custom_post_pass": CountedPass()}
-        found = torch.compile(lambda: (x @ w, x @ v), backend=backend, options=options)()
-        torch.testing.assert_close(found, (x @ w, x @ v))
-        return launches(), CountedPass.runs
-
-    assert [run(), run()] == [(["siblings"], 1)] * 2
-    assert run(**{"tilewright.skip": ["siblings"]}) == (["", ""], 2)
-
-
-@pytest.mark.parametrize(
-    "n, dtype, options, pads",
-    [
-        (16, torch.bfloat16, {}, False),
-        (16, torch.bfloat16, {"shape_padding": True}, True),
-        (17, torch.bfloat16, {}, None),
-        (16, torch.float32, {}, None),
-    ],
-)
-def test_inductor_pads_only_where_a_weight_may_need_it(n, dtype, options, pads, monkeypatch):
-    seen = {}
-    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, patches: seen.update(patches) or module)
-    torch.compiler.reset()
-    torch.compile(nn.Linear(8, n, dtype=dtype), backend=backend, options=options)(torch.ones(3, 8, dtype=dtype))
-    assert seen and seen.get("shape_padding") is pads
-
-
-@pytest.mark.parametrize(
-    "options, message",
-    [
-        ({"tilewright.skip": "norm"}, "to list some of pointwise"),
-        ({"tilewright.force": 1}, "True or False"),
-        ({"tilewright.fast": True}, "but got tilewright.fast"),
-        ({"no_such_option": True}, "Unexpected optimization option"),
-    ],
-)
-def test_a_wrong_option_is_named(options, message):
-    torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=message):
-        torch.compile(lambda x: x @ x, backend=backend, options=options)(torch.ones(4, 4))
-
-
-@pytest.fixture
-def process_group(tmp_path, monkeypatch):
-    is_cuda = torch.cuda.is_available()
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("nccl" if is_cuda else "gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    yield "cuda" if is_cuda else "cpu"
-    distributed.destroy_process_group()
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_data_parallel_training(wrapper, process_group, level):
-    plain, x = nn.Sequential(Block(320), Block(320)).to(process_group), torch.randn(12, 320, device=process_group)
-    model = copy.deepcopy(plain)
-
-    def compiled(module):
-        if process_group == "cpu" and level.pick(True, False, False):
-            return rewritten(module, fullgraph=False, force=True)
-        torch.compiler.reset()
-        ops.fusion_report(clear=True)
-        return torch.compile(module, backend=backend, options=FORCE)
-
-    if wrapper == "ddp":
-        run = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1.5))
-    else:
-        for place, block in enumerate(model):
-            model[place] = fully_shard(compiled(block))
-        run = fully_shard(model)
-    for _ in range(2):
-        assert error(gradients(model, run, x), gradients(plain, plain, x)) < 1e-5
-    assert ops.fusion_report().count("pointwise", "backward")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("how", [{"mode": "reduce-overhead"}, {"dynamic": True}], ids=["graphs", "dynamic"])
-def test_training_and_inference_under_autocast_on_kernels(how):
-    torch.compiler.reset()
-    block, before = Block(512).cuda(), ops.stats().families["hopper"]
-    autocast = torch.autocast("cuda", torch.bfloat16)
-    compiled, eager = autocast(torch.compile(block, backend=backend, **how)), autocast(block)
-    for rows in (40, 40, 40, 40) if "mode" in how else (40, 3, 700):
-        x = torch.randn(rows, 512, device="cuda")
-        exact = gradients(block, block, x)
-        assert error(gradients(block, compiled, x), exact) <= 1.25 * error(gradients(block, eager, x), exact)
-        with torch.no_grad():
-            assert error(compiled(x), block(x)) <= 1.25 * error(eager(x), block(x))
-    assert ops.stats().families["hopper"] > before
