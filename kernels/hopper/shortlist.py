@@ -1,9 +1,12 @@
-"""The few kernels that untuned dispatch picks from. `shortlist.json` lists them for each class of workload."""
+"""The few kernels that untuned dispatch picks from. `shortlist.json` lists them by class of workload and weight."""
 
 import json
+from bisect import bisect_left
 from enum import StrEnum
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.epilogue.program import IDENTITY
@@ -20,7 +23,6 @@ from tilewright.kernels.tma.selection import GROUPED, Selection
 
 SHORTLIST_FILE = Path(__file__).with_name("shortlist.json")
 ALIGNED_ONLY = "aligned_only"  # marks an entry whose predicated stores would spill
-NARROW_N, WIDE_N = 1536, 6144  # plain products are the commonest, quantised or not, so they get a list for each width
 # A call of this much work meets the power cap, which the model's rested bursts do not. There, multicast wins.
 LONG_FLOPS = 2**39
 _LARGE = {"consumers": 2, "depth_bytes": 128}
@@ -35,21 +37,15 @@ class WorkloadClass(StrEnum):
     """What most narrows the choice of tiles."""
 
     QUANTISED_GATED = "quantised_gated"
-    QUANTISED_NARROW = "quantised_narrow"
-    QUANTISED_WIDEST = "quantised_widest"
-    QUANTISED_WIDE = "quantised_wide"
     QUANTISED = "quantised"
     FP32_GATED = "fp32_gated"
     FP32 = "fp32"
     GATED = "gated"
-    BLOCK_SCALED_WIDE = "block_scaled_wide"
     BLOCK_SCALED = "block_scaled"
     PROMOTED = "promoted"
     FUSED = "fused"
     TRANSPOSED_A = "transposed_a"
     TRANSPOSED = "transposed"
-    NARROW = "narrow"
-    WIDE = "wide"
     PLAIN = "plain"
 
     @classmethod
@@ -63,23 +59,53 @@ class WorkloadClass(StrEnum):
         signature = selection.signature
         holds = {
             cls.QUANTISED_GATED: selection.mainloop.decodes and signature.planes > 1,
-            cls.QUANTISED_NARROW: selection.mainloop.decodes and problem.n <= NARROW_N,
-            cls.QUANTISED_WIDEST: selection.mainloop.decodes and problem.n > 2 * WIDE_N,  # it seldom splits K
-            cls.QUANTISED_WIDE: selection.mainloop.decodes and problem.n > WIDE_N,
             cls.QUANTISED: selection.mainloop.decodes,
             cls.FP32_GATED: signature.is_full_fp32 and signature.planes > 1,
             cls.FP32: signature.is_full_fp32,
             cls.GATED: signature.planes > 1,
-            cls.BLOCK_SCALED_WIDE: selection.mainloop is BlockScaledMainLoop and problem.n > WIDE_N,
             cls.BLOCK_SCALED: selection.mainloop is BlockScaledMainLoop,
             cls.PROMOTED: selection.mainloop.promotes,
             cls.FUSED: signature.epilogue != IDENTITY,
             cls.TRANSPOSED_A: signature.a_major is not Major.K,
             cls.TRANSPOSED: signature.b_major is not Major.K,
-            cls.NARROW: problem.n <= NARROW_N,
-            cls.WIDE: problem.n > WIDE_N,
         }
         return [*filter(holds.get, holds), cls.PLAIN]
+
+
+# The commonest classes have a list for each range of N and of K. N decides which tiles fill a wave, and K whether
+# stores must overlap the main loop. Neither depends on M, so a weight keeps to one list.
+_SHORT_K = (1536,)
+_RANGE_ENDS: dict[WorkloadClass, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    WorkloadClass.QUANTISED: ((1536, 6144, 12288), ()),
+    WorkloadClass.GATED: ((6144,), _SHORT_K),
+    WorkloadClass.BLOCK_SCALED: ((6144,), ()),
+    WorkloadClass.PROMOTED: ((1536, 6144), _SHORT_K),
+    WorkloadClass.TRANSPOSED: ((1536, 6144), _SHORT_K),
+    WorkloadClass.PLAIN: ((1536, 3072, 6144, 12288), _SHORT_K),
+}
+
+
+class ListKey(NamedTuple):
+    workload: WorkloadClass
+    most_n: int
+    most_k: int
+
+    @classmethod
+    def of(cls, workload: WorkloadClass, problem: Problem) -> Self:
+        sized = zip(_range_ends(workload), (problem.n, problem.k), strict=True)
+        return cls(workload, *(ends[bisect_left(ends[:-1], size)] for ends, size in sized))
+
+    @classmethod
+    def every(cls) -> list[Self]:
+        return [cls(workload, *ends) for workload in WorkloadClass for ends in product(*_range_ends(workload))]
+
+    def __str__(self) -> str:
+        ends = (f", {side} to {end}" for side, end in (("N", self.most_n), ("K", self.most_k)) if end < MAX_EXTENT)
+        return self.workload + "".join(ends)
+
+
+def _range_ends(workload: WorkloadClass) -> list[tuple[int, ...]]:
+    return [(*ends, MAX_EXTENT) for ends in _RANGE_ENDS.get(workload, ((), ()))]
 
 
 def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
@@ -89,7 +115,8 @@ def shortlist(problem: Problem, gpu: Gpu) -> tuple[HopperConfig, ...]:
     # One list serves epilogues of every width and layout, so the plain product's adds the tiles that suit this one.
     borrows = workload is WorkloadClass.FUSED and problem.out_aligned and problem.dtype.bits == 16
     is_long = borrows and problem.batch == 1 and problem.flops >= LONG_FLOPS
-    configs = _legal_for_long_k((workload, *broader[:borrows]), select(problem), gpu, is_long)
+    keys = tuple(ListKey.of(each, problem) for each in (workload, *broader[:borrows]))
+    configs = _legal_for_long_k(keys, select(problem), gpu, is_long)
     if is_long:
         configs = tuple(config for config in configs if config.cluster_m * config.cluster_n > 1) or configs
     return tuple([config for config in configs if has_enough_k_tiles(config, problem.k)])
@@ -102,13 +129,17 @@ def entry_of(config: HopperConfig, dtype: DType) -> dict[str, int]:
     return unusual | {"depth_bytes": dtype.size_bytes(config.tile_k)}
 
 
-@lru_cache(maxsize=64)
+@cache
+def _listed() -> dict[str, list[Entry]]:
+    return json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
+
+
+@lru_cache(maxsize=256)
 def _legal_for_long_k(
-    workloads: tuple[WorkloadClass, ...], selection: Selection, gpu: Gpu, is_long: bool
+    keys: tuple[ListKey, ...], selection: Selection, gpu: Gpu, is_long: bool
 ) -> tuple[HopperConfig, ...]:
-    listed = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8"))
-    entries = [entry for workload in workloads for entry in listed[workload]]
-    return _legal([*entries, *map(dict, _FOR_LONG_CALLS * is_long)], selection, gpu)
+    entries = [entry for key in keys for entry in _listed()[str(key)]]
+    return _legal(list(map(dict, [*entries, *_FOR_LONG_CALLS * is_long])), selection, gpu)
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ import typer
 from tilewright.kernels.hopper import correction, cost
 from tilewright.kernels.hopper.mainloops.bf16x6 import Bf16x6MainLoop
 from tilewright.kernels.hopper.parts import select
-from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, WorkloadClass
+from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, ListKey
 from tilewright.kernels.problem import Problem
 from tilewright.operators import settings, torch_estimate
 from tilewright.results.searches import Sweep
@@ -87,12 +87,12 @@ def _fit_model(name: str, sweeps: list[Sweep]) -> None:
 def _pick_shortlists(name: str, sweeps: list[Sweep]) -> None:
     """Only the general sweeps sample the whole space."""
     shortlists, cubins = json.loads(SHORTLIST_FILE.read_text(encoding="utf-8")), settings.cubins()
-    for workload in WorkloadClass:
-        if _calibration(shortlisting.problems_of(workload, 1)[0]) == name:
-            problems = shortlisting.problems_of(workload, PROBLEMS)
+    for key in ListKey.every():
+        if _calibration(shortlisting.problems_of(key, 1)[0]) == name:
+            problems = shortlisting.problems_of(key, PROBLEMS)
             own = (it for it in sweeps if name != cost.GENERAL and it.key.problem.planes == problems[0].planes)
             picks = shortlisting.pick(problems, cubins, shortlisting.timed_kernels(own))
-            shortlists[workload] = shortlisting.entries(picks, problems, cubins)
+            shortlists[str(key)] = shortlisting.entries(picks, problems, cubins)
     SHORTLIST_FILE.write_text(_one_config_a_line(shortlists), encoding="utf-8")
 
 

@@ -84,9 +84,25 @@ def untuned_problems() -> list[Problem]:
             for place, it in enumerate(_over_ladder(seed=9, count=30, most_rows=MOST_ROWS))
         ),
         *(replace(it, b_major=Major.K if place % 4 else Major.N) for place, it in enumerate(islice(long, 20))),
+        *deep_problems(seed=13),
         *quantised_problems(seed=6),
         *block_scaled_problems(seed=8),
         *fp32_problems(seed=9),
+    ]
+
+
+def deep_problems(seed: int) -> list[Problem]:
+    """Both sides of the weight are in the thousands, as a decoder's are. Here ours and cuBLAS's times lie closest."""
+    drawn = (it for it in random_problems(seed, round_every=2) if min(it.n, it.k) > 1900)
+
+    def ladder(least: int, most: int, count: int) -> Iterator[Problem]:
+        for m in np.geomspace(least, most, count).round().astype(int).tolist():
+            yield next(it for other in drawn if (it := other.with_m(m)).flops < BRIEF_FLOPS)
+
+    return [
+        *ladder(130, 2000, 40),
+        *(with_fusion(it, "gated_silu") for it in ladder(130, 2000, 8)),
+        *(with_fusion(Problem.of(it.m, it.n, it.k, "e4m3"), "tensor_scales") for it in ladder(8, 4000, 32)),
     ]
 
 

@@ -16,7 +16,7 @@ from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.rules import has_enough_k_tiles, why_illegal
-from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, WorkloadClass, entry_of
+from tilewright.kernels.hopper.shortlist import ALIGNED_ONLY, ListKey, WorkloadClass, entry_of
 from tilewright.kernels.hopper.tilings import tiling_of, with_most_stages
 from tilewright.kernels.problem import MAX_EXTENT, Major, Problem
 from tilewright.kernels.runtime.cache import CubinCache
@@ -72,9 +72,6 @@ def _in_fp32(problem: Problem) -> Problem:
 
 
 VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
-    WorkloadClass.QUANTISED_NARROW: quantised_somehow,
-    WorkloadClass.QUANTISED_WIDE: quantised_somehow,
-    WorkloadClass.QUANTISED_WIDEST: quantised_somehow,
     WorkloadClass.QUANTISED: quantised_somehow,
     WorkloadClass.QUANTISED_GATED: lambda problem: with_fusion(quantised_somehow(problem), "gated_silu"),
     WorkloadClass.FP32_GATED: lambda problem: with_fusion(_in_fp32(problem), "gated_silu"),
@@ -84,16 +81,15 @@ VARIANTS: dict[WorkloadClass, Callable[[Problem], Problem]] = {
     WorkloadClass.TRANSPOSED: _input_gradient,
     WorkloadClass.GATED: lambda problem: with_fusion(problem, "gated_silu"),
     WorkloadClass.PROMOTED: _scaled_somehow,
-    WorkloadClass.BLOCK_SCALED_WIDE: lambda problem: _in_fp8(problem, block_scaled=True),
     WorkloadClass.BLOCK_SCALED: lambda problem: _in_fp8(problem, block_scaled=True),
 }
 
 
-def problems_of(workload: WorkloadClass, count: int) -> list[Problem]:
+def problems_of(key: ListKey, count: int) -> list[Problem]:
     drawn = random_problems(seed=1, round_every=2)
-    varied = map(VARIANTS.get(workload, lambda problem: problem), drawn)
+    varied = map(VARIANTS.get(key.workload, lambda problem: problem), drawn)
     likely = (it for place, it in enumerate(varied) if place % SMALL_EVERY == 0 or not _is_small_for_its_format(it))
-    return list(islice((problem for problem in likely if WorkloadClass.of(problem) is workload), count))
+    return list(islice((it for it in likely if ListKey.of(WorkloadClass.of(it), it) == key), count))
 
 
 def _is_small_for_its_format(problem: Problem) -> bool:
