@@ -59,9 +59,13 @@ class Gpu:
     cluster_sms: tuple[int, ...] = ()  # how many SMs clusters of 1, 2, 3... CTAs can fill, if the driver was asked
 
     @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
     def arch(self) -> str:
         """NVRTC's target. Hopper's own instructions need the `a` variant."""
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        return "sm_90a" if self.is_hopper else f"sm_{self.capability}"
 
     @property
     def has_known_rates(self) -> bool:

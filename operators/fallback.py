@@ -13,7 +13,7 @@ from tilewright.kernels.epilogue.on_torch import evaluate
 from tilewright.kernels.epilogue.patterns import addends, addmm_terms, does_nothing, factors
 from tilewright.kernels.epilogue.program import IDENTITY, Program
 from tilewright.kernels.operands import INDEX_ROLES, MATRIX_AXES, Role, operands, own_operands
-from tilewright.kernels.problem import ALIGNMENT_BYTES, Grouping, Precision, Problem
+from tilewright.kernels.problem import ALIGNMENT_BYTES, Grouping, Major, Precision, Problem
 from tilewright.operators import aten, devices
 from tilewright.operators.gather import gathered
 from tilewright.operators.tensors import (
@@ -25,11 +25,10 @@ from tilewright.operators.tensors import (
     result_dtype,
     torch_dtype,
 )
+from tilewright.operators.torch_estimate import takes_any_groups
 from tilewright.operators.torch_internals import grouped_mm, int_mm, is_intercepted, scaled_mm
 
 Outputs = Sequence[torch.Tensor]
-
-_HOPPER = 90  # elsewhere torch's grouped product reads its offsets on the host, or may leave an empty group unwritten
 
 
 class _Product(NamedTuple):
@@ -146,15 +145,16 @@ def _finish(args: GemmArgs, product: _Product | None, trusts_offsets: bool) -> O
 
 
 def _suits_grouped_mm(args: GemmArgs) -> bool:
-    """torch's kernel trusts its offsets to rise, and takes groups of any size only where they cut an outer axis."""
+    """Once the offsets are made to rise, which torch's kernel trusts them to."""
     a, offsets, index = args.a, args.first(Role.OFFSETS), devices.gpu_index(args.a.device)
-    if index is None or devices.describe(index).capability != _HOPPER or is_intercepted() or needs_gradients(args):
+    if index is None or is_intercepted() or needs_gradients(args):
         return False
-    contiguous = [a.stride(1)] if args.grouping is Grouping.M else [a.stride(0), args.b.stride(1)]
-    is_plain = _working_dtype(args) is a.dtype and a.numel() > 0 and all(stride == 1 for stride in contiguous)
+    majors = Major.K if a.stride(1) == 1 else Major.M, Major.N if args.b.stride(-1) == 1 else Major.K
+    takes_groups = takes_any_groups(devices.describe(index), args.grouping, *majors)
+    is_plain = _working_dtype(args) is a.dtype and a.numel() > 0
     calls = ({"a": a, "b": b, "offsets": offsets} for b in args.every(Role.B))
     aligned = all(type(it) in PLAIN_TYPES and it.data_ptr() % ALIGNMENT_BYTES == 0 for it in (a, *args.every(Role.B)))
-    return is_plain and aligned and all(aten.keywords("_grouped_mm", call) is not None for call in calls)
+    return takes_groups and is_plain and aligned and all(aten.keywords("_grouped_mm", call) for call in calls)
 
 
 def _converted(output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

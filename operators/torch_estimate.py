@@ -75,17 +75,22 @@ def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem, g
     return None
 
 
+def takes_any_groups(gpu: Gpu, grouping: Grouping, a_major: Major, b_major: Major) -> bool:
+    """torch's grouped kernel takes groups of any size only where they cut an outer axis.
+
+    Off Hopper it reads its offsets on the host, or may leave an empty group unwritten.
+    """
+    cuts_outer_axes = a_major is Major.K if grouping is Grouping.M else (a_major, b_major) == (Major.M, Major.N)
+    return cuts_outer_axes and gpu.is_hopper
+
+
 def guarding_us(problem: Problem, gpu: Gpu, native: bool) -> float:
     """What making offsets safe adds to torch's grouped kernel. Only its own callers promise that they are."""
     if native or problem.grouping is Grouping.NONE:
         return 0.0
-    outer_majors = (
-        problem.a_major is Major.K
-        if problem.grouping is Grouping.M
-        else problem.a_major is Major.M and problem.b_major is Major.N
-    )
+    takes_groups = takes_any_groups(gpu, problem.grouping, problem.a_major, problem.b_major)
     is_plain = problem.dtype is DType.BF16 and problem.epilogue == IDENTITY and not problem.gather
-    if not (is_plain and outer_majors and suits_cublas(problem, native) and gpu.capability == 90):
+    if not (is_plain and takes_groups and suits_cublas(problem, native)):
         return math.inf  # they would be read on the host
     zeroed_mb = 2 * problem.dtype.size_bytes(problem.m * problem.n) / 1e6 * (problem.grouping is Grouping.M)
     return _GUARDING_US + zeroed_mb / gpu.dram_tb_s

@@ -16,7 +16,7 @@ from tilewright.layouts.atoms import WGMMA_ROWS
 
 @lru_cache(maxsize=256)
 def why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
-    if gpu.capability != 90:
+    if not gpu.is_hopper:
         return f"wgmma needs sm_90, not sm_{gpu.capability}"
     return first_broken(select(problem).problem_rules(problem))
 

@@ -60,7 +60,7 @@ def _stage_clocks(traits: KernelTraits) -> float:
     if uses_fma(signature):
         math = products / FMAS_PER_CLOCK + issue
     else:  # other instructions issue while the tensor cores work; Hopper's take FP8 only from wgmma
-        is_widened = signature.dtype.is_fp8 and traits.gpu.capability == 90
+        is_widened = signature.dtype.is_fp8 and traits.gpu.is_hopper
         math = products / MMA_PRODUCTS_PER_CLOCK[2 if is_widened else signature.dtype.bytes] + issue / 2
     return rounded_max(SHARPNESS, math, issue, shared, traits.stage_bytes / L2_BYTES_PER_CLOCK)
 

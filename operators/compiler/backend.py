@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from tilewright import kernels, operators
-from tilewright.kernels.gpu import H100
 from tilewright.kernels.problem import ALIGNMENT_BYTES
 from tilewright.operators import settings
 from tilewright.operators.compiler import estimates, inductor
@@ -75,7 +74,7 @@ def _is_aligned_for_hopper(weight: torch.Tensor) -> bool:
     gpu = estimates.card_for(weight.device)
     is_narrow = weight.itemsize == 2 or (not weight.is_meta and torch.is_autocast_enabled(weight.device.type))
     is_aligned = all(2 * extent % ALIGNMENT_BYTES == 0 for extent in weight.shape)
-    return gpu is not None and gpu.capability == H100.capability and is_narrow and is_aligned
+    return gpu is not None and gpu.is_hopper and is_narrow and is_aligned
 
 
 class _Pass(inductor.CustomGraphPass):

@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from torch.fx.operator_schemas import normalize_function
 from torch.nn import functional
 
-from tilewright.kernels.gpu import H100
 from tilewright.operators.compiler import calls, estimates, inductor, report
 from tilewright.operators.compiler.calls import example
 from tilewright.operators.compiler.nodes import Unfit, argument, same_shape, source
@@ -89,7 +88,7 @@ def _rows_at_no_cost(way: list[fx.Node], loss: fx.Node) -> int:
     logits = example(way[0])
     rows, classes = (inductor.hint(extent) or 0 for extent in example(way[-1]).shape)
     chunks, gpu = round_up(rows, TILE_ROWS) // LEAST_CHUNK_ROWS, estimates.card_for(logits.device)
-    is_on_kernels = logits.dtype is torch.bfloat16 and gpu is not None and gpu.capability == H100.capability
+    is_on_kernels = logits.dtype is torch.bfloat16 and gpu is not None and gpu.is_hopper
     is_large = chunks > 1 and rows * classes >= LEAST_LOGITS
     if not (is_on_kernels and is_large) or _arguments(loss)["reduction"] == "none":
         raise Unfit(f"it would save memory but cost time. The option {PREFIX}save_memory asks for it")

@@ -15,8 +15,6 @@ from tilewright.operators.quantized.product import launched_calls
 from tilewright.operators.quantized.weight import QuantizedWeight
 from tilewright.operators.tensors import describe
 
-_HOPPER = 90
-
 
 def project(x: Tensor, gate_up: Tensor, bias: Tensor | None, routing: Routing, gate: Gate, keeps: bool) -> list[Tensor]:
     """Each row's hidden values, and if it `keeps` them, its gate and up values too."""
@@ -100,7 +98,7 @@ def _run(a: Tensor, b: Tensor, routing: Routing, **like_gemm: Any) -> None:
 def _fuses_gate(x: Tensor) -> bool:
     """Off a GPU it poses a Hopper card's problems, so that they can be recorded."""
     index = devices.gpu_index(x.device)
-    return x.dtype.itemsize == 2 and (index is None or devices.describe(index).capability == _HOPPER)
+    return x.dtype.itemsize == 2 and (index is None or devices.describe(index).is_hopper)
 
 
 def _split(projected: Tensor, gate: Gate) -> tuple[Tensor, ...]:

@@ -43,7 +43,7 @@ def applies_to(args: GemmArgs) -> bool:
         return False
     if len({(b._header.activations, b._header.format) for b in bs}) > 1 or gpu is None:
         return False
-    has_kernels = gpu.capability == 90 if _by_block(args) else gpu.capability >= quantize.FIRST_CAPABILITY
+    has_kernels = gpu.is_hopper if _by_block(args) else gpu.capability >= quantize.FIRST_CAPABILITY
     program = Program.parse(args.program)
     has_room = len(program.inputs) + _ADDED <= MAX_INPUTS and len(program.steps) + _ADDED <= MAX_STEPS
     is_cut = args.transposed or (Role.OFFSETS in args.roles and args.b.dim() == 2) or Role.SCALE_A in args.roles
