@@ -8,7 +8,9 @@ import numpy as np
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.params import FAST_DIVMOD, INT, PARTITION, Param
 from tilewright.kernels.problem import Problem
-from tilewright.kernels.tma.part import Call, Declared, Kind, Part
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.config import TmaConfig
+from tilewright.kernels.tma.part import Call, Declared, Kind, Part, Rules
 from tilewright.kernels.tma.schedule import Configs, Counts, TileSchedule, ceil_div
 
 NEVER = 2**31 - 1
@@ -21,6 +23,10 @@ class Scheduler(Part):
     counts_tiles = True  # the host knows the tiles, so K may be streamed or sliced, and the first tile prefetched
     ragged_m = False  # A and the output are one matrix each, and a tile may start at any of its rows
     ragged_k = False  # A and B are one matrix each, and a tile takes only its group's part of K
+
+    @classmethod
+    def config_rules(cls, c: TmaConfig, signature: Signature) -> Rules:
+        yield cls.counts_tiles or not c.stream_k, "the host cannot stream k-tiles that it cannot count"
 
     @classmethod
     def tile_rows(cls, tile_m: Counts, problem: Problem) -> Counts:

@@ -7,7 +7,6 @@ from tilewright.kernels.params import INT, Param, pointer
 from tilewright.kernels.plan import Address
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
-from tilewright.kernels.tma.config import TmaConfig
 from tilewright.kernels.tma.part import Declared, Rules, Tensors
 from tilewright.kernels.tma.schedule import Configs, Counts, TileSchedule
 from tilewright.kernels.tma.schedulers.persistent import PersistentScheduler
@@ -22,10 +21,6 @@ class GroupedKScheduler(PersistentScheduler):
     def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
         is_plain = problem.dtype.bits == 16 and not problem.weight_format
         yield is_plain, "TMA cuts K only where it is the outer axis, which wgmma takes of plain 16-bit operands alone"
-
-    @classmethod
-    def config_rules(cls, c: TmaConfig, signature: Signature) -> Rules:
-        yield not c.stream_k, "the host cannot stream k-tiles that it cannot count"
 
     @classmethod
     def k_tiles(cls, c: Configs, problem: Problem) -> Counts:

@@ -10,9 +10,7 @@ from tilewright.kernels.operands import OUT_SLOTS
 from tilewright.kernels.params import INT, Param, pointer
 from tilewright.kernels.plan import Address
 from tilewright.kernels.problem import Problem
-from tilewright.kernels.signature import Signature
-from tilewright.kernels.tma.config import TmaConfig
-from tilewright.kernels.tma.part import Declared, Rules, Tensors
+from tilewright.kernels.tma.part import Declared, Tensors
 from tilewright.kernels.tma.schedule import Counts, TileSchedule
 from tilewright.kernels.tma.schedulers.base import Scheduler
 
@@ -21,10 +19,6 @@ class GroupedMScheduler(Scheduler):
     device_type = "GroupedMScheduler"
     counts_tiles = False
     ragged_m = True
-
-    @classmethod
-    def config_rules(cls, c: TmaConfig, signature: Signature) -> Rules:
-        yield not c.stream_k, "the host cannot stream tiles that it cannot count"
 
     @classmethod
     def tile_rows(cls, tile_m: Counts, problem: Problem) -> Counts:
