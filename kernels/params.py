@@ -1,9 +1,10 @@
 """A kernel's parameters, each declared once: the declarations generate the struct `Params`, and fill it for a call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tilewright.kernels.plan import FIELD_BYTES, Field, Int64, TensorMap
+from tilewright.kernels.plan import FIELD_BYTES, Address, Field, Int64, TensorMap
 from tilewright.kernels.views import MatrixView
 
 C = TypeVar("C")  # what a kernel's parameters take their values from
@@ -52,6 +53,16 @@ class Param(NamedTuple, Generic[C]):
     name: str
     type: ParamType
     value: Callable[[C], Any]
+
+
+def slot_param(slot: str, element: str) -> Param[Any]:
+    """A pointer to the call's tensor of this name."""
+    return Param(slot, pointer(element), lambda _: Address(slot))
+
+
+def int_param(name: str) -> Param[Any]:
+    """The call's attribute of this name."""
+    return Param(name, INT, attrgetter(name))
 
 
 class Params(Generic[C]):

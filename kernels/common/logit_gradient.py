@@ -4,16 +4,16 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.kernels.common.elementwise import ElementwiseKernel, elementwise_kernel
+from tilewright.kernels.common.vectors import VECTOR, vector_source
 from tilewright.kernels.cuda import constants
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.params import FAST_DIVMOD, INT, Param, Params, pointer
-from tilewright.kernels.plan import Address, Kernel, Plan, Residency
-from tilewright.kernels.problem import ALIGNMENT_BYTES, Problem
+from tilewright.kernels.params import FAST_DIVMOD, Param, Params, int_param, slot_param
+from tilewright.kernels.plan import Kernel, Plan, Residency
+from tilewright.kernels.problem import Problem
 
 DTYPES = (DType.BF16, DType.FP16)
 FIRST_CAPABILITY = 80  # that converts to bf16
-VECTOR = ALIGNMENT_BYTES // 2  # the elements that a thread takes of a row. It must divide the pitch
 RUN = 64  # the rows of which a thread leaves one partial sum
 
 # The elements of each tensor, in a call's order. `class_weight` and the sums may be null.
@@ -26,7 +26,7 @@ SLOTS = {
 
 
 class LogitGradient(NamedTuple):
-    """The chunk's rows are `pitch` apart, and their padding is overwritten too. The sums are [runs, pitch]."""
+    """The chunk's rows are `pitch` apart, in whole vectors. Padding is overwritten too. The sums are [runs, pitch]."""
 
     rows: int
     classes: int
@@ -47,19 +47,12 @@ class LogitGradient(NamedTuple):
 
 @cache
 def logit_gradient_kernel(dtype: DType, gpu: Gpu) -> ElementwiseKernel[LogitGradient]:
-    def tensor(slot: str) -> Param[LogitGradient]:
-        return Param(slot, pointer(SLOTS[slot]), lambda _: Address(slot))
-
     params: list[Param[LogitGradient]] = [
-        *map(tensor, SLOTS),
-        Param("rows", INT, lambda call: call.rows),
-        Param("classes", INT, lambda call: call.classes),
-        Param("items", INT, lambda call: call.items),
+        *map(slot_param, SLOTS, SLOTS.values()),
+        *map(int_param, ("rows", "classes", "items")),
         Param("row_vectors", FAST_DIVMOD, lambda call: call.pitch // VECTOR),
     ]
-    definitions = constants(Element=dtype, VECTOR=VECTOR, RUN=RUN)
-    definitions += f"struct alignas({ALIGNMENT_BYTES}) Vector {{ u32 pairs[VECTOR / 2]; }};\n"
-    return elementwise_kernel("logit_gradient", definitions, Params(params), gpu)
+    return elementwise_kernel("logit_gradient", vector_source(dtype) + constants(RUN=RUN), Params(params), gpu)
 
 
 def kernels_after(problem: Problem, gpu: Gpu) -> tuple[Kernel, ...]:

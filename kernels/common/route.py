@@ -8,7 +8,7 @@ from tilewright.kernels.common.elementwise import THREADS, ElementwiseKernel, el
 from tilewright.kernels.cuda import constants, groups_source
 from tilewright.kernels.gpu import Gpu
 from tilewright.kernels.operands import WORKSPACE
-from tilewright.kernels.params import FAST_DIVMOD, INT, Param, Params, pointer
+from tilewright.kernels.params import FAST_DIVMOD, Param, Params, int_param, pointer, slot_param
 from tilewright.kernels.plan import Address, Launch, Plan, Residency
 from tilewright.layouts.atoms import WARP
 
@@ -48,16 +48,10 @@ class Route(NamedTuple):
 
 @cache
 def route_kernel(gpu: Gpu) -> ElementwiseKernel[Route]:
-    def tensor(slot: str) -> Param[Route]:
-        return Param(slot, pointer("const void" if slot == "ids" else "int"), lambda _: Address(slot))
-
-    def count(name: str) -> Param[Route]:
-        return Param(name, INT, lambda call: getattr(call, name))
-
     params: list[Param[Route]] = [
-        *map(tensor, SLOTS),
+        *(slot_param(slot, "const void" if slot == "ids" else "int") for slot in SLOTS),
         Param("of_chunks", pointer("int"), lambda call: Address(WORKSPACE) if call.counted_chunks else None),
-        *map(count, ("slots", "experts", "has_wide_ids", "only_counts", "steps", "counted_chunks")),
+        *map(int_param, ("slots", "experts", "has_wide_ids", "only_counts", "steps", "counted_chunks")),
         Param("top", FAST_DIVMOD, lambda call: call.top),
     ]
     smem_bytes = (THREADS // WARP + 1) * (MOST_EXPERTS + 1) * COUNT_BYTES

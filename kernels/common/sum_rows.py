@@ -4,15 +4,14 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.kernels.common.elementwise import ElementwiseKernel, elementwise_kernel
-from tilewright.kernels.cuda import constants
+from tilewright.kernels.common.vectors import VECTOR, vector_source
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.params import FAST_DIVMOD, INT, Param, Params, pointer
-from tilewright.kernels.plan import Address, Plan, Residency
-from tilewright.kernels.problem import ALIGNMENT_BYTES, MAX_EXTENT
+from tilewright.kernels.params import FAST_DIVMOD, Param, Params, int_param, slot_param
+from tilewright.kernels.plan import Plan, Residency
+from tilewright.kernels.problem import MAX_EXTENT
 
 FIRST_CAPABILITY = 80  # that converts to bf16
-VECTOR = ALIGNMENT_BYTES // 2
 SLOTS = {"source": "const Vector", "indices": "const int", "weights": "const void", "out": "Vector"}  # all dense
 
 
@@ -39,17 +38,9 @@ class SumRows(NamedTuple):
 
 @cache
 def sum_rows_kernel(dtype: DType, gpu: Gpu) -> ElementwiseKernel[SumRows]:
-    def tensor(slot: str) -> Param[SumRows]:
-        return Param(slot, pointer(SLOTS[slot]), lambda _: Address(slot))
-
-    def count(name: str) -> Param[SumRows]:
-        return Param(name, INT, lambda call: getattr(call, name))
-
     params: list[Param[SumRows]] = [
-        *map(tensor, SLOTS),
-        *map(count, ("terms", "source_rows", "has_wide_weights", "items")),
+        *map(slot_param, SLOTS, SLOTS.values()),
+        *map(int_param, ("terms", "source_rows", "has_wide_weights", "items")),
         Param("row_vectors", FAST_DIVMOD, lambda call: call.cols // VECTOR),
     ]
-    definitions = constants(Element=dtype, VECTOR=VECTOR)
-    definitions += f"struct alignas({ALIGNMENT_BYTES}) Vector {{ u32 pairs[VECTOR / 2]; }};\n"
-    return elementwise_kernel("sum_rows", definitions, Params(params), gpu)
+    return elementwise_kernel("sum_rows", vector_source(dtype), Params(params), gpu)
