@@ -100,7 +100,7 @@ def _gathers_first(args: GemmArgs) -> bool:
     """A is gathered before it is rounded to FP8 or reordered."""
     if args.gather != "a" or type(args.b) is not QuantizedWeight:
         return False
-    is_changed = args.b._header.activations or "order" in args.b._header.parts
+    is_changed = args.b._header.activations or args.b.is_reordered
     return bool(is_changed) or not (launched := _on_codes(args)) or gather.gathers_first(launched)
 
 
@@ -141,7 +141,7 @@ def _prepared(flat: Values, describe: Describe, last_part: LastPart) -> Launch:
 
 
 def _decoding(args: GemmArgs, flat: Values, describe: Describe, last_part: LastPart) -> Launch | None:
-    reorder = _reordering(args, last_part(args.source(1))) if "order" in args.b._header.parts else None
+    reorder = _reordering(args, last_part(args.source(1))) if args.b.is_reordered else None
     given = reorder(flat) if reorder else flat
     prepared = prepare.prepare(_with_stand_ins(describe(given)), given, lambda flat: _with_stand_ins(describe(flat)))
     if prepared.choice and not prepared.choice.config:  # no kernel would load
@@ -168,7 +168,7 @@ def _is_packed(args: GemmArgs) -> bool:
     if not all(type(each) is QuantizedWeight and each._header._replace(n=b._header.n) == b._header for each in bs):
         return False
     header = b._header
-    if "order" in header.parts:  # the columns of A follow one order
+    if b.is_reordered:  # the columns of A follow one order
         shared = all(args.source(place) == args.source(1) for place in args.places(Role.B))
         if not shared or (b.dim() == 3 and Role.OFFSETS not in args.roles):
             return False

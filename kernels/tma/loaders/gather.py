@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tilewright.kernels.cuda import constants, index_function, struct, swizzle_function
 from tilewright.kernels.dtypes import DType
-from tilewright.kernels.operands import gather_slot
+from tilewright.kernels.operands import gather_slot, gathered_dim
 from tilewright.kernels.params import INT, Param, pointer
 from tilewright.kernels.plan import Address
 from tilewright.kernels.problem import ALIGNMENT_BYTES, Grouping, Problem
@@ -49,7 +49,7 @@ class GatherLoader(TmaLoader):
     @classmethod
     def reference(cls, problem: Problem, tensors: Tensors) -> Tensors:
         source, indices = tensors[cls.name], tensors[gather_slot(problem)].flatten().long()
-        dim = 2 if problem.grouping is Grouping.K and cls.axis == 0 else 1
+        dim = gathered_dim(cls.name, problem.grouping)
         inside = (indices >= 0) & (indices < source.shape[dim])
         lines = source.index_select(dim, indices * inside).movedim(dim, -1) * inside
         return {cls.name: lines.movedim(-1, dim)}

@@ -12,7 +12,7 @@ from tilewright.tuner.bench.models import report
 from tilewright.tuner.bench.models.cases import LAYERS, Case, Kind, read_cases
 from tilewright.tuner.bench.models.race import describe_method, prepared_races
 from tilewright.tuner.bench.models.ways import Setup, Way
-from tilewright.tuner.bench.report import report_comparison
+from tilewright.tuner.bench.report import report_comparison, used_columns
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.tables import Format, print_table, remark
 
@@ -70,8 +70,7 @@ def conclude(run: ModelRun, path: Path, old: ModelRun | None, style: Format) -> 
 def show(run: ModelRun, style: Format) -> None:
     rows = [report.step_row(row, run.gpu) for row in run.measurements]
     if style is Format.TABLE:
-        used = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-        print_table(rows, columns=[name for name in used if name not in _LEFT_TO_CSV])
+        print_table(rows, columns=[name for name in used_columns(rows) if name not in _LEFT_TO_CSV])
         print()
         print_table(report.group_rows(run), title=f"Geometric means of the time of {run.baseline} over ours")
     else:
