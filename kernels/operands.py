@@ -57,7 +57,7 @@ MATRIX_AXES: dict[Role, tuple[Axis | None, Axis]] = {
     Role.INPUT: (M, N),
 }
 TOTALLED_AXES = (M, Axis("k", PARTIAL_SUM_COLS))  # of an input that holds partial sums
-GATHERS = {Role.GATHER_A: "a", Role.GATHER_B: "b"}  # with the slot of the operand
+GATHERS = (Role.GATHER_A, Role.GATHER_B)
 INDEX_ROLES = (Role.OFFSETS, *GATHERS)
 FIXED_DTYPES = {Role.SCALE_A: DType.FP32, Role.SCALE_B: DType.FP32} | dict.fromkeys(INDEX_ROLES, DType.INT32)
 # Groups cut an axis of these operands, so they have no batch of their own.

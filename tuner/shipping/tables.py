@@ -1,6 +1,6 @@
 """A card's winners for the problems that the package ships."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
@@ -38,8 +38,8 @@ class Part(StrEnum):
 
 
 # There are hundreds of layers, no figure rests on them, and each starts from the winners at neighbouring M.
-_REQUESTS = {
-    Part.SUITES: partial(Request),
+_REQUESTS: dict[Part, Callable[[Key], Request]] = {
+    Part.SUITES: Request,
     Part.LAYERS: partial(Request, trials=16, leaders=3, finalists=1, final=_SHORT_FINAL),
 }
 
