@@ -91,9 +91,11 @@ def launched_calls(args: GemmArgs) -> list[GemmArgs]:
         args = gather.stand_in(args)
     if activations.applies_to(args):
         return activations.stand_ins(args)
-    if args.siblings > 1 and not _on_codes(args):
+    if on_codes := _on_codes(args):
+        return [on_codes]
+    if args.siblings > 1:
         return [launched for each in args.split() for launched in launched_calls(each)]
-    return [as_launched(args)]
+    return [_with_bs(args, torch.empty_like)]
 
 
 def _gathers_first(args: GemmArgs) -> bool:
