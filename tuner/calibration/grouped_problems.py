@@ -1,6 +1,5 @@
 """The products of seeded random layers of experts, which the cost model of groups is fitted on."""
 
-import math
 import random
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from tilewright.operators import counters
 from tilewright.operators.moe.api import moe
 from tilewright.operators.moe.gate import ClampedSwiglu
 from tilewright.tuner.bench.moe.cases import MODELS, WIDE, Layer
+from tilewright.tuner.calibration.problems import log_uniform
 
 HIDDEN, INNER, EXPERTS = (1024, 7168, 64), (384, 12288, 64), (8, 256, 8)  # the least, the most and the step
 TOP = 2
@@ -34,11 +34,8 @@ def grouped_problems() -> list[Problem]:
 
 
 def _random_layer(rng: random.Random, rows: float, is_clamped: bool) -> Layer:
-    def log_uniform(least: int, most: int, step: int) -> int:
-        return step * round(math.exp(rng.uniform(math.log(least), math.log(most))) / step)
-
     while True:
-        hidden, inner, experts = log_uniform(*HIDDEN), log_uniform(*INNER), log_uniform(*EXPERTS)
+        hidden, inner, experts = [log_uniform(rng, *span) for span in (HIDDEN, INNER, EXPERTS)]
         weights = 2 * experts * hidden * inner
         is_brief = weights <= MOST_WEIGHTS and 2 * rows * weights <= MOST_FLOPS
         if is_brief and rows * experts >= TOP and (hidden, inner) not in _JUDGED:

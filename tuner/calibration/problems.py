@@ -25,15 +25,16 @@ LADDERS = ((4, MOST_ROWS, 48), (200, MOST_ROWS, 40))  # of M. In the second, how
 WEIGHT_FORMATS = ("int4-g128", "int4-g128", "int4-g128-zp", "mxfp4-g32", "nvfp4-g16", "int8", "fp8-g128")
 
 
+def log_uniform(rng: random.Random, least: int, most: int, step: int = 1) -> int:
+    return step * round(math.exp(rng.uniform(math.log(least), math.log(most))) / step)
+
+
 def random_problems(seed: int, round_every: int = 0) -> Iterator[Problem]:
     """Layers in bf16, log-uniform in each size. None has a weight of the suites that speed is judged on."""
     rng = random.Random(seed)
-
-    def log_uniform(least: int, most: int, step: int = 1) -> int:
-        return step * round(math.exp(rng.uniform(math.log(least), math.log(most))) / step)
-
     for drawn in count(1):
-        m, n, k = log_uniform(1, MOST_ROWS), log_uniform(*SIDES, SIDE_STEP), log_uniform(*SIDES, SIDE_STEP)
+        m = log_uniform(rng, 1, MOST_ROWS)
+        n, k = log_uniform(rng, *SIDES, SIDE_STEP), log_uniform(rng, *SIDES, SIDE_STEP)
         if round_every and drawn % round_every == 0:  # as the sizes of real batches and models mostly are
             m, n, k = _rounded(m, bits=2), _rounded(n, bits=3), _rounded(k, bits=3)
         if n * k <= MOST_WEIGHTS and (n, k) not in _suites_weights():
