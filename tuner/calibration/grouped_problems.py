@@ -2,17 +2,18 @@
 
 import random
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
-import torch
 
+from tilewright.kernels.dtypes import DType
 from tilewright.kernels.problem import Problem
-from tilewright.operators import counters
-from tilewright.operators.moe.api import moe
 from tilewright.operators.moe.gate import ClampedSwiglu
 from tilewright.tuner.bench.moe.cases import MODELS, WIDE, Layer
 from tilewright.tuner.calibration.problems import log_uniform
+from tilewright.tuner.workloads.models.experts import problems_of
+from tilewright.tuner.workloads.models.layer import Gate
+from tilewright.tuner.workloads.models.layer import Layer as Weight
 
 HIDDEN, INNER, EXPERTS = (1024, 7168, 64), (384, 12288, 64), (8, 256, 8)  # the least, the most and the step
 TOP = 2
@@ -43,19 +44,10 @@ def _random_layer(rng: random.Random, rows: float, is_clamped: bool) -> Layer:
 
 
 def _products(layer: Layer, tokens: int, trains: bool) -> list[Problem]:
-    def blank(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=trains)
-
-    sides = (2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)
-    weights = [blank(layer.experts, k, n).mT if layer.is_clamped else blank(layer.experts, n, k) for n, k in sides]
-    how: dict[str, Any] = {}
-    if layer.is_clamped:
-        how = {"activation": ClampedSwiglu(), "interleaved": True}
-        how |= {"gate_up_bias": blank(layer.experts, 2 * layer.inner).detach()}
-        how |= {"down_bias": blank(layer.experts, layer.hidden).detach()}
-    scores, seen = blank(tokens, layer.top), list[Problem]()
-    with counters.observing(seen.append), torch.enable_grad():
-        y = moe(blank(tokens, layer.hidden), weights[0], weights[1], scores.long(), scores, **how)
-        if trains:
-            y.backward(y)
-    return seen
+    """Of the weights. Those of the biases' gradients are narrower, and left out."""
+    is_clamped = layer.is_clamped
+    gate = Gate(ClampedSwiglu() if is_clamped else "silu", interleaved=is_clamped, biased=is_clamped)
+    weight = partial(Weight, k_major=not is_clamped, experts=layer.experts, experts_per_token=layer.top, gate=gate)
+    gate_up, down = weight("gate_up", 2 * layer.inner, layer.hidden), weight("down", layer.hidden, layer.inner)
+    posed = problems_of(gate_up, down, tokens, DType.BF16, trains)
+    return [problem for _, problem in posed if problem.n >= min(layer.hidden, layer.inner)]

@@ -12,6 +12,7 @@ from typing import Any
 
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.errors import ArgumentError
+from tilewright.kernels.problem import Problem
 from tilewright.tuner.workloads.calls import problem_of
 from tilewright.tuner.workloads.entry import Entry
 from tilewright.tuner.workloads.models.layer import Layer
@@ -66,11 +67,12 @@ def _units(layers: Sequence[Layer], settings: ReadSettings) -> Iterator[tuple[La
 
 
 def _add(workload: Workload, unit: tuple[Layer, ...], tokens: int, count: int, settings: ReadSettings) -> None:
-    dtype, of_moe = settings.dtype or DType.BF16, []
+    dtype, of_moe = settings.dtype or DType.BF16, list[tuple[str, Problem]]()
     if len(unit) == 2 and dtype in _DTYPES_OF_MOE:
         from tilewright.tuner.workloads.models.experts import problems_of  # it imports torch
 
-        of_moe = list(problems_of(unit[0], unit[1], tokens, dtype, settings.backward))
+        for trains in (False, True)[: 1 + settings.backward]:
+            of_moe += problems_of(unit[0], unit[1], tokens, dtype, trains)
         for group, problem in of_moe:
             workload.add(Entry(problem, count, group))
     # Under `ops.enable` transformers runs its own grouped products, unless we hold the weights.

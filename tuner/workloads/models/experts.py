@@ -24,10 +24,8 @@ class _Passing(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def problems_of(
-    first: Layer, second: Layer, tokens: int, dtype: DType, backward: bool
-) -> Iterator[tuple[str, Problem]]:
-    """Each with the group of the weight that it belongs to. With `backward`, a training step follows a forward pass."""
+def problems_of(first: Layer, second: Layer, tokens: int, dtype: DType, trains: bool) -> Iterator[tuple[str, Problem]]:
+    """Each with the group of the weight that it belongs to. They are those of a training step, or of a forward pass."""
     assert first.gate
     like: dict[str, Any] = {"dtype": torch_dtype(DType.FP32 if first.in_fp32 else dtype), "device": "meta"}
     x, weights = (torch.empty(tokens, width, **like) for width in (first.k, first.experts_per_token))
@@ -38,22 +36,20 @@ def problems_of(
     activation = first.gate.activation
     gate: dict[str, Any] = {"activation": activation if isinstance(activation, str) else ops.ClampedSwiglu(*activation)}
     gate |= {"interleaved": first.gate.interleaved}
-    leaves = [each for each in (x, gate_up, down, weights, *biases.values()) if type(each) is Tensor]
-    for trains in (False, True)[: 1 + backward]:
-        forward: list[Problem] = []
-        gradients: list[Problem] = []
-        with torch.set_grad_enabled(trains), _Passing():
-            for leaf in leaves:
-                leaf.requires_grad_(trains)
-            with counters.observing(forward.append):
-                y = ops.moe(x, gate_up, down, weights.long(), weights, **biases | gate)
-            if trains:
-                with counters.observing(gradients.append):
-                    torch.autograd.grad(y, leaves, torch.empty_like(y))
-        yield from ((first.group, each) for each in forward[:-1])
-        yield from ((second.group, each) for each in forward[-1:])
-        for each in gradients:
-            yield (first if first.n * first.k in (each.n * each.k, each.m * each.n) else second).group, each
+    operands = x, gate_up, down, weights, *biases.values()
+    leaves = [each.requires_grad_(trains) for each in operands if type(each) is Tensor]
+    forward: list[Problem] = []
+    gradients: list[Problem] = []
+    with torch.set_grad_enabled(trains), _Passing():
+        with counters.observing(forward.append):
+            y = ops.moe(x, gate_up, down, weights.long(), weights, **biases | gate)
+        if trains:
+            with counters.observing(gradients.append):
+                torch.autograd.grad(y, leaves, torch.empty_like(y))
+    yield from ((first.group, each) for each in forward[:-1])
+    yield from ((second.group, each) for each in forward[-1:])
+    for each in gradients:
+        yield (first if first.n * first.k in (each.n * each.k, each.m * each.n) else second).group, each
 
 
 def _weight(layer: Layer, like: dict[str, Any]) -> Tensor:
