@@ -6,7 +6,7 @@ from functools import lru_cache
 from tilewright.kernels.gpu import H100, Gpu
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)  # hashed by identity, since a fit puts arrays in the fields
 class CostConstants:
     """An H100's, and positive. `_ns` is nanoseconds for each unit named, and a `_rate` is megabytes a microsecond."""
 
@@ -69,17 +69,18 @@ class CostConstants:
 
     def on(self, gpu: Gpu) -> "CostConstants":
         """What they come to on another card."""
-        return CostConstants(**{name: getattr(self, name) * factor for name, factor in _factors(gpu).items()})
+        return _scaled(self, gpu)
 
 
-@lru_cache(maxsize=16)
-def _factors(gpu: Gpu) -> dict[str, float]:
+@lru_cache(maxsize=64)
+def _scaled(constants: CostConstants, gpu: Gpu) -> CostConstants:
     """Times in nanoseconds are counts of an SM's clocks. Latencies and launches take as long on any card."""
     pace, l2_share = H100.clock_mhz / gpu.clock_mhz, gpu.l2_bytes / H100.l2_bytes
-    return (
+    factors = (
         {each.name: pace if each.name.endswith("_ns") else 1.0 for each in fields(CostConstants)}
         | dict.fromkeys(("dram_rate", "dram_write_rate", "repack_rate"), gpu.dram_tb_s / H100.dram_tb_s)
         | dict.fromkeys(("gpc_rate", "slice_rate"), gpu.sm_share)
         | {"tensor_clock_ns": pace / gpu.tensor_share, "skewed_kept_mb": l2_share}
         | {"shared_read_rate": min(l2_share, 1) / pace}  # a MIG slice has a share of L2's ports as of its size
     )
+    return CostConstants(**{name: getattr(constants, name) * factor for name, factor in factors.items()})
