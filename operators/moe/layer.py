@@ -53,7 +53,7 @@ def backward(of_y: Tensor, given: Operands, kept: list[Tensor], gate: Gate, want
         of_weights = routing.by_slot(of_weights)
         if down_bias is not None:
             experts = expert_ids.long().clamp(0, len(down_bias) - 1)
-            of_weights = of_weights + (of_y @ down_bias.to(of_y.dtype).mT).gather(1, experts)
+            of_weights = of_weights + products.by_every_bias(of_y, down_bias).gather(1, experts)
         found["expert_weights"] = of_weights.where(routing.rows >= 0, 0)
     if names["x"]:
         found["x"] = sum_rows(products.multiply(of_projected, gate_up, routing), routing.rows)

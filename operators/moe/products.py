@@ -1,4 +1,4 @@
-"""The layer's grouped products. Hopper's kernels take the gate into their epilogues, and elsewhere torch applies it."""
+"""The layer's products. Hopper's kernels take the gate into their epilogues, and elsewhere torch applies it."""
 
 from typing import Any
 
@@ -87,8 +87,15 @@ def bias_gradient(of_outputs: Tensor, factors: Tensor, routing: Routing, by_toke
     return sum_by_expert(of_outputs, aligned, routing, 0 if by_token else None)[..., 0].contiguous()
 
 
-def _run(a: Tensor, b: Tensor, routing: Routing, **like_gemm: Any) -> None:
-    call_key, values = split_keywords(a, b, offsets=routing.offsets, **like_gemm)
+def by_every_bias(of_y: Tensor, bias: Tensor) -> Tensor:
+    """The dot product of each token's gradient with each expert's bias."""
+    out = of_y.new_empty(len(of_y), len(bias))
+    _run(of_y, bias.to(of_y.dtype).mT, None, out=out)
+    return out
+
+
+def _run(a: Tensor, b: Tensor, routing: Routing | None, **like_gemm: Any) -> None:
+    call_key, values = split_keywords(a, b, offsets=routing.offsets if routing else None, **like_gemm)
     for args in launched_calls(describe(call_key, values)) if counters.observers else ():
         custom_op.show_observers(args)
     if not a.is_meta:

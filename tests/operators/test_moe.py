@@ -6,9 +6,11 @@ import pytest
 import torch
 from calling import ACTIVATIONS, on_our_kernels
 from torch._subclasses import FakeTensorMode
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import tilewright.operators as ops
+from tilewright.operators import aten
 from tilewright.operators.quantized import decoding
 
 EXPERTS = 4
@@ -193,8 +195,20 @@ def test_any_routing_on_our_kernels(kernels_only, device, routing):
 
 def test_biases_on_our_kernels(kernels_only, device):
     """Nothing reaches the limit, where rounding would switch a gradient off."""
-    with on_our_kernels(8 + 2):
+    with on_our_kernels(9 + 2):
         check(operands(dtype=torch.bfloat16, device=device), 0.03, activation=ops.ClampedSwiglu(), interleaved=True)
+
+
+@pytest.mark.parametrize("routing", ["out of range", "no tokens", "no choices"])
+def test_with_no_fallback_torch_multiplies_no_bias(kernels_only, device, routing):
+    """The profiler sees inside our operators, which a dispatch mode does not."""
+    given = operands(routing, torch.bfloat16, device=device)
+    given = {name: each if name == "expert_weights" else each.detach() for name, each in given.items()}
+    with profile(activities=[ProfilerActivity.CPU]) as run:
+        found = results(ops.moe, given)
+    called = {event.name for event in run.events()}
+    assert "tilewright::moe_backward" in called and not called & {f"aten::{name}" for name in aten.OVERLOADS}
+    assert_as_defined(found, given, 0.03)
 
 
 def test_our_kernels_read_the_codes_of_quantised_experts(kernels_only, device, monkeypatch):
