@@ -18,7 +18,12 @@ from tilewright.operators.quantized.custom_op import headers_of
 from tilewright.operators.quantized.product import flattened, unflattened
 from tilewright.operators.quantized.weight import OPERATORS, QuantizedWeight
 from tilewright.operators.tensors import PLAIN_TYPES
-from tilewright.operators.torch_internals import is_autocast_on, is_intercepted, never_compiled
+from tilewright.operators.torch_internals import (
+    is_autocast_on,
+    is_differentiating_otherwise,
+    is_intercepted,
+    never_compiled,
+)
 
 _OPERANDS = (
     "Tensor x, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor expert_weights, "
@@ -40,6 +45,8 @@ def call(given: Operands, gate: Gate) -> Tensor:
     keeps = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in given)
     if not (is_intercepted() or keeps or is_autocast_on()) and all(type(each) in _DIRECT_TYPES for each in given):
         return layer.forward(given, gate, keeps)[0]
+    if is_differentiating_otherwise():  # torch would take the tangent to be zero
+        raise UnsupportedError("Expected moe to be differentiated by autograd, but got forward mode or torch.func.")
     # As for `tilewright::gemm`, a traced program keeps the `with` block around it, but no process's options.
     options = settings.thread.overrides if is_intercepted() else settings.current().as_overrides
     return moe(*given, *gate, options, keeps, "", "", [])[0]

@@ -246,3 +246,11 @@ def test_second_derivatives_are_refused():
     given = operands()
     with pytest.raises(ops.UnsupportedError, match="create_graph"):
         torch.autograd.grad(ops.moe(**given).sum(), given["x"], create_graph=True)
+
+
+@pytest.mark.parametrize("transform", [lambda f, x: torch.func.jvp(f, (x,), (x,)), lambda f, x: torch.func.vjp(f, x)])
+def test_forward_mode_and_the_gradients_of_torch_func_are_refused(transform):
+    """torch would take the tangent of an operator that has no rule for it to be zero."""
+    given = {name: each.detach() for name, each in operands().items()}
+    with pytest.raises(ops.UnsupportedError, match="forward mode"):
+        transform(lambda x: ops.moe(**given | {"x": x}), given["x"])
