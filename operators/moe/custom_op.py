@@ -3,10 +3,12 @@
 A quantised weight reaches `moe` as its codes. Its header and its further tensors then follow the operands.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from wrapt import when_imported
 
 from tilewright.kernels.errors import UnsupportedError
 from tilewright.operators import settings
@@ -69,15 +71,20 @@ def _forward(*given: Any) -> list[Tensor]:
 
 
 def _fake_forward(*given: Any) -> list[Tensor]:
-    operands, (keeps, *texts, _) = Operands(*given[:7]), given[_OPTIONS + 1 :]
+    operands, keeps = Operands(*given[:7]), given[_OPTIONS + 1]
     if type(operands.x) in PLAIN_TYPES:  # on the meta device, and not traced
         return _forward(*given)
-    x, ids, header = operands.x, operands.expert_ids, dict(headers_of(*texts)).get(1)
+    x, ids = operands.x, operands.expert_ids
     routing = [(operands.gate_up.shape[0],), (ids.numel(),), ids.shape]
-    inner = (header.n if header and not header.transposed else header.k if header else operands.gate_up.shape[1]) // 2
     kept = [x.new_empty(shape, dtype=torch.int32) for shape in routing]
-    kept += [x.new_empty(ids.numel(), inner) for _ in range(2)]
+    kept += [x.new_empty(ids.numel(), _inner(*given)) for _ in range(2)]
     return [x.new_empty(x.shape), *kept * keeps]
+
+
+def _inner(*given: Any) -> int:
+    """I, from the arguments of `moe`."""
+    header = dict(headers_of(*given[-3:-1])).get(1)
+    return (header.n if header and not header.transposed else header.k if header else given[1].shape[1]) // 2
 
 
 @never_compiled
@@ -115,6 +122,25 @@ def _gradients(ctx: Any, of_outputs: list[Tensor | None]) -> tuple[Any, ...]:
     wanted = [needed and of_y is not None for needed in ctx.needs_input_grad[:6]]
     found = iter(moe_backward(*saved[:7], *ctx.settings, of_y, saved[7:], wanted) if any(wanted) else ())
     return *[next(found) if is_wanted else None for is_wanted in wanted], *[None] * 9, []
+
+
+def _forward_flops(*given: Any, out_val: Any = None) -> int:
+    """Of three matrices for each slot. Only the device knows which slots name no expert."""
+    operands = Operands(*given[:7])
+    return 3 * 2 * operands.expert_ids.numel() * operands.x.shape[1] * _inner(*given)
+
+
+def _backward_flops(*given: Any, out_val: Any = None) -> int:
+    """The gradient of the hidden values is always taken."""
+    operands, (of_x, of_gate_up, of_down, *_) = Operands(*given[:7]), given[-1]
+    matrices = 1 + of_down + 2 * (of_x + of_gate_up)
+    return matrices * 2 * operands.expert_ids.numel() * operands.x.shape[1] * operands.down.shape[2]
+
+
+@when_imported("torch.utils.flop_counter")
+def _register_flops(flop_counter: ModuleType) -> None:
+    for operator, flops in ((moe, _forward_flops), (moe_backward, _backward_flops)):
+        flop_counter.register_flop_formula(operator.overloadpacket, get_raw=True)(flops)
 
 
 for _name, _real, _fake in (("moe", _forward, _fake_forward), ("moe_backward", _backward, _fake_backward)):

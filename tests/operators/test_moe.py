@@ -8,6 +8,7 @@ from calling import ACTIVATIONS, on_our_kernels
 from torch._subclasses import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.operators as ops
 from tilewright.operators import aten
@@ -152,6 +153,16 @@ def test_nothing_is_read_on_the_host():
         given = {name: mode.from_tensor(each) for name, each in real.items()}
         found = results(ops.moe, given, **CLAMPED)
     assert all(each.shape == given.get(name, given["x"]).shape for name, each in found.items())
+
+
+@pytest.mark.parametrize(("format", "matrices"), [(None, 3 + 6), ("int4", 3 + 3)])
+def test_flop_counters_count_its_products(format, matrices):
+    """An expert has three matrices, and frozen ones have no gradients of their own."""
+    given = operands("uneven", torch.float32, biases=False)
+    given = quantised(given, format) if format else given
+    with FlopCounterMode(display=False) as counter:
+        results(ops.moe, given)
+    assert counter.get_total_flops() == matrices * 2 * 10 * 32 * 16
 
 
 def test_autocast():
