@@ -173,8 +173,7 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
     return outputs, [0] * len(outputs)
 
 
-def _flops(*given: Any, out_val: Any = None) -> int:
-    args = _args(*given)
+def flops(args: GemmArgs) -> int:
     shape = result_shape(args)
     elements = prod(shape[-2:] if args.grouping is Grouping.K else shape)  # groups of the sum share one K
     return 2 * elements * args.multiplied_shape("a")[-1] * args.roles.count(Role.B) // args.siblings
@@ -182,7 +181,8 @@ def _flops(*given: Any, out_val: Any = None) -> int:
 
 @when_imported("torch.utils.flop_counter")  # which imports Triton, so it is left to those who count
 def _register_flops(flop_counter: ModuleType) -> None:
-    flop_counter.register_flop_formula(operator.overloadpacket, get_raw=True)(_flops)
+    register = flop_counter.register_flop_formula(operator.overloadpacket, get_raw=True)
+    register(lambda *given, out_val: flops(_args(*given)))
 
 
 _library.impl("gemm", _run, "CompositeExplicitAutograd")

@@ -6,10 +6,12 @@ Then come all of `tilewright::gemm`'s arguments, with each weight's codes in its
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from wrapt import when_imported
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.operators import counters, custom_op
@@ -90,6 +92,12 @@ def _fake_values(text: str, parts: list[Tensor]) -> Tensor:
     header = Header.parse(text)
     values = parts[0].new_empty(header._replace(transposed=False).shape(parts), dtype=header.dtype)
     return values.mT if header.transposed else values
+
+
+@when_imported("torch.utils.flop_counter")
+def _register_flops(flop_counter: ModuleType) -> None:
+    register = flop_counter.register_flop_formula(quantized_gemm.overloadpacket, get_raw=True)
+    register(lambda *given, out_val: custom_op.flops(described(*given)))
 
 
 for _name, _real, _meta in (("quantized_gemm", _run, _fake), ("dequantize", _values, _fake_values)):

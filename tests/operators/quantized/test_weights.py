@@ -11,6 +11,7 @@ from calling import assert_right
 from safetensors.torch import load, save
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.operators as ops
 from tilewright.operators.quantized import plain
@@ -152,6 +153,14 @@ def test_autocast_takes_a_wide_weight_as_it_is():
     with torch.autocast("cpu"):
         for found in (F.linear(x, weight), F.linear(x.requires_grad_(), weight)):
             assert_right(found, x.bfloat16().double() @ weight.dequantize().double().T)
+
+
+def test_flop_counters_count_a_traced_product():
+    layer, x = ops.quantize(nn.Linear(64, 32), "int4"), torch.randn(6, 64)
+    traced = torch.export.export(layer, (x,)).run_decompositions().module()
+    with FlopCounterMode(display=False) as counter:
+        traced(x)
+    assert counter.get_flop_counts()["Global"] == {torch.ops.tilewright.quantized_gemm: 2 * 6 * 32 * 64}
 
 
 def test_a_weight_cannot_be_changed():
