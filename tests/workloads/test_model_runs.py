@@ -9,6 +9,7 @@ import transformers
 
 import tilewright.operators as ops
 from tilewright import tuner
+from tilewright.kernels.problem import Problem
 from tilewright.kernels.runtime import driver
 from tilewright.operators import devices
 from tilewright.operators.experts import is_experts
@@ -80,7 +81,9 @@ def test_a_config_gives_the_products_of_training_its_experts(read, kind, tmp_pat
             block(x)
         block(x)[0].square().sum().backward()
     read_back = read(config, tokens=(TOKENS,), backward=True, groups=("expert_gate_up", "expert_down"))
-    assert counts(read_back) == counts(entry for entry in recorded if entry.problem.batch > 1)
+    grouped = counts(entry for entry in recorded if entry.problem.batch > 1)  # which leaves out the router's
+    by_down_bias = Counter({Problem.of(TOKENS, 8, 64): kind == "gpt_oss"})
+    assert counts(read_back) == grouped + by_down_bias <= counts(recorded)
     assert {problem.gather for problem in read_back.problems} == {"", "a", "b"}
     read_back.save(tmp_path / "saved.json")
     assert list(read_workloads(tmp_path / "saved.json")) == list(read_back)
