@@ -1,4 +1,4 @@
-"""The layer's grouped products. Hopper's kernels take the gate into their epilogues, and elsewhere torch applies it."""
+"""The layer's products. Hopper's kernels take the gate into their epilogues, and elsewhere torch applies it."""
 
 from typing import Any
 
@@ -14,8 +14,6 @@ from tilewright.operators.moe.routing import Routing
 from tilewright.operators.quantized.product import launched_calls
 from tilewright.operators.quantized.weight import QuantizedWeight
 from tilewright.operators.tensors import describe
-
-_HOPPER = 90
 
 
 def project(x: Tensor, gate_up: Tensor, bias: Tensor | None, routing: Routing, gate: Gate, keeps: bool) -> list[Tensor]:
@@ -89,8 +87,15 @@ def bias_gradient(of_outputs: Tensor, factors: Tensor, routing: Routing, by_toke
     return sum_by_expert(of_outputs, aligned, routing, 0 if by_token else None)[..., 0].contiguous()
 
 
-def _run(a: Tensor, b: Tensor, routing: Routing, **like_gemm: Any) -> None:
-    call_key, values = split_keywords(a, b, offsets=routing.offsets, **like_gemm)
+def by_every_bias(of_y: Tensor, bias: Tensor) -> Tensor:
+    """The dot product of each token's gradient with each expert's bias."""
+    out = of_y.new_empty(len(of_y), len(bias))
+    _run(of_y, bias.to(of_y.dtype).mT, None, out=out)
+    return out
+
+
+def _run(a: Tensor, b: Tensor, routing: Routing | None, **like_gemm: Any) -> None:
+    call_key, values = split_keywords(a, b, offsets=routing.offsets if routing else None, **like_gemm)
     for args in launched_calls(describe(call_key, values)) if counters.observers else ():
         custom_op.show_observers(args)
     if not a.is_meta:
@@ -100,7 +105,7 @@ def _run(a: Tensor, b: Tensor, routing: Routing, **like_gemm: Any) -> None:
 def _fuses_gate(x: Tensor) -> bool:
     """Off a GPU it poses a Hopper card's problems, so that they can be recorded."""
     index = devices.gpu_index(x.device)
-    return x.dtype.itemsize == 2 and (index is None or devices.describe(index).capability == _HOPPER)
+    return x.dtype.itemsize == 2 and (index is None or devices.describe(index).is_hopper)
 
 
 def _split(projected: Tensor, gate: Gate) -> tuple[Tensor, ...]:

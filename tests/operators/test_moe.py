@@ -6,9 +6,12 @@ import pytest
 import torch
 from calling import ACTIVATIONS, on_our_kernels
 from torch._subclasses import FakeTensorMode
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.operators as ops
+from tilewright.operators import aten
 from tilewright.operators.quantized import decoding
 
 EXPERTS = 4
@@ -152,6 +155,16 @@ def test_nothing_is_read_on_the_host():
     assert all(each.shape == given.get(name, given["x"]).shape for name, each in found.items())
 
 
+@pytest.mark.parametrize(("format", "matrices"), [(None, 3 + 6), ("int4", 3 + 3)])
+def test_flop_counters_count_its_products(format, matrices):
+    """An expert has three matrices, and frozen ones have no gradients of their own."""
+    given = operands("uneven", torch.float32, biases=False)
+    given = quantised(given, format) if format else given
+    with FlopCounterMode(display=False) as counter:
+        results(ops.moe, given)
+    assert counter.get_total_flops() == matrices * 2 * 10 * 32 * 16
+
+
 def test_autocast():
     given = operands(dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
@@ -193,8 +206,20 @@ def test_any_routing_on_our_kernels(kernels_only, device, routing):
 
 def test_biases_on_our_kernels(kernels_only, device):
     """Nothing reaches the limit, where rounding would switch a gradient off."""
-    with on_our_kernels(8 + 2):
+    with on_our_kernels(9 + 2):
         check(operands(dtype=torch.bfloat16, device=device), 0.03, activation=ops.ClampedSwiglu(), interleaved=True)
+
+
+@pytest.mark.parametrize("routing", ["out of range", "no tokens", "no choices"])
+def test_with_no_fallback_torch_multiplies_no_bias(kernels_only, device, routing):
+    """The profiler sees inside our operators, which a dispatch mode does not."""
+    given = operands(routing, torch.bfloat16, device=device)
+    given = {name: each if name == "expert_weights" else each.detach() for name, each in given.items()}
+    with profile(activities=[ProfilerActivity.CPU]) as run:
+        found = results(ops.moe, given)
+    called = {event.name for event in run.events()}
+    assert "tilewright::moe_backward" in called and not called & {f"aten::{name}" for name in aten.OVERLOADS}
+    assert_as_defined(found, given, 0.03)
 
 
 def test_our_kernels_read_the_codes_of_quantised_experts(kernels_only, device, monkeypatch):
@@ -232,3 +257,11 @@ def test_second_derivatives_are_refused():
     given = operands()
     with pytest.raises(ops.UnsupportedError, match="create_graph"):
         torch.autograd.grad(ops.moe(**given).sum(), given["x"], create_graph=True)
+
+
+@pytest.mark.parametrize("transform", [lambda f, x: torch.func.jvp(f, (x,), (x,)), lambda f, x: torch.func.vjp(f, x)])
+def test_forward_mode_and_the_gradients_of_torch_func_are_refused(transform):
+    """torch would take the tangent of an operator that has no rule for it to be zero."""
+    given = {name: each.detach() for name, each in operands().items()}
+    with pytest.raises(ops.UnsupportedError, match="forward mode"):
+        transform(lambda x: ops.moe(**given | {"x": x}), given["x"])
