@@ -9,16 +9,17 @@ from typing import NamedTuple
 from tilewright.kernels.common.split_fp32 import PIECE, PIECES
 from tilewright.kernels.config import Config, FamilyName
 from tilewright.kernels.dtypes import DType
+from tilewright.kernels.epilogue.patterns import does_nothing, factors
 from tilewright.kernels.epilogue.program import IDENTITY, InputKind
 from tilewright.kernels.gpu import Gpu, rounded_max
-from tilewright.kernels.problem import Grouping, Major, Precision, Problem
+from tilewright.kernels.problem import ALIGNMENT_BYTES, Grouping, Major, Precision, Problem
 from tilewright.kernels.signature import Signature
 
 MODEL_ERROR = 1.01  # predicted times that differ by less than this say nothing
 _LOADED_MB_PER_US = 8.0  # the most that an H100's SMs take in, which limits only a small part of a card
 _GUARDING_US = 10.0  # a few small kernels
 # By the bits of the operands
-FIT_FILES = {16: Path(__file__).with_suffix(".json"), 32: Path(__file__).with_name("torch_estimate_fp32.json")}
+FIT_FILES = {bits: Path(__file__).with_name("torch_fits") / f"{bits}_bit.json" for bits in (8, 16, 32)}
 # Under either of these, cuBLAS cuts K so finely that it errs less than the tensor cores on positive data.
 LEAST_FP32_SIDE, LEAST_FP32_FLOPS = 16, 2**29
 MOST_PIECES_BYTES = 2**31  # of workspace, where torch needs none
@@ -38,18 +39,20 @@ class Roofline(NamedTuple):
     split_us: float
 
     def time_us(self, problem: Problem, gpu: Gpu) -> float:
-        m, n, k, batch_mb = problem.m, problem.n, problem.k, problem.batch * problem.dtype.bytes / 1e6
+        m, n, k = problem.m, problem.n, problem.k
+        read_mb = problem.batch * problem.dtype.size_bytes(m * k + k * n) / 1e6
+        stored_mb = problem.batch * problem.out_dtype.size_bytes(m * n) / 1e6
         busy_us = problem.flops / (self.flops_share * gpu.rates.flops_per_us(problem))
-        busy_us += batch_mb * m * n / (self.stored_mb_per_us * gpu.sm_share)
+        busy_us += stored_mb / (self.stored_mb_per_us * gpu.sm_share)
         mb_per_us = min(self.dram_share * gpu.dram_tb_s, _LOADED_MB_PER_US * gpu.sm_share)
-        dram_us = batch_mb * (m * k + k * n + m * n) / mb_per_us
+        dram_us = (read_mb + stored_mb) / mb_per_us
         few_tiles = 1 / (1 + problem.batch * m * n / (gpu.sm_count * self.tile_elements))
         depth_us = few_tiles * min(k * self.depth_ns / 1e3, self.split_us)
         return self.launch_us + depth_us + rounded_max(self.sharpness, busy_us, dram_us)
 
 
 @cache
-def fitted(bits: int = 16) -> Roofline:
+def fitted(bits: int) -> Roofline:
     return Roofline(**json.loads(FIT_FILES[bits].read_text(encoding="utf-8")))
 
 
@@ -112,7 +115,20 @@ def why_fp32_is_torchs(problem: Problem, native: bool) -> str | None:
 def is_estimated(problem: Problem, native: bool) -> bool:
     """Whether the roofline describes torch's way to it."""
     is_fitted = problem.dtype.bits == 16 or Signature.of(problem).is_full_fp32
-    return is_fitted and problem.grouping is Grouping.NONE and suits_cublas(problem, native)
+    is_one_kernel = (is_fitted and suits_cublas(problem, native)) or _is_fp8_with_tensor_scales(problem)
+    return is_one_kernel and problem.grouping is Grouping.NONE
+
+
+def _is_fp8_with_tensor_scales(problem: Problem) -> bool:
+    """As `torch._scaled_mm` hands it to cuBLAS. Its kernels for other scales are slower than ours."""
+    places, rest = factors(problem.epilogue)
+    kinds = [(given.kind, given.dtype) for given in problem.epilogue.inputs]
+    has_scales = bool(places) and does_nothing(rest) and kinds == [(InputKind.ELEMENT, DType.FP32)] * 2
+    has_types = problem.dtype is problem.b_dtype is DType.E4M3 and problem.out_dtype.bits == 16
+    is_in_place = problem.a_major is problem.b_major is Major.K and problem.a_aligned and problem.b_aligned
+    is_one_matrix = problem.batch == problem.sibling_count == 1 and problem.n % ALIGNMENT_BYTES == 0
+    is_as_fitted = problem.precision is Precision.FULL and not problem.block_scaled
+    return has_scales and has_types and is_in_place and is_one_matrix and is_as_fitted
 
 
 def suits_cublas(problem: Problem, native: bool) -> bool:
@@ -127,4 +143,4 @@ def suits_cublas(problem: Problem, native: bool) -> bool:
 
 
 def expected_torch_us(problem: Problem, gpu: Gpu) -> float:
-    return fitted(32 if Signature.of(problem).is_full_fp32 else 16).time_us(problem, gpu)
+    return fitted(problem.dtype.bits).time_us(problem, gpu)

@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from tilewright.kernels.hopper import correction, cost
-from tilewright.kernels.hopper.mainloops.bf16x6 import Bf16x6MainLoop
 from tilewright.kernels.hopper.parts import select
 from tilewright.kernels.hopper.shortlist import SHORTLIST_FILE, ListKey
 from tilewright.kernels.problem import Problem
@@ -23,7 +22,6 @@ from tilewright.tuner.measure.subprocess.client import SubprocessTimer
 from tilewright.tuner.tuning.sweeps import sweep_each
 
 PROBLEMS = 500  # that a shortlist is picked on
-TORCH_FITS = {cost.GENERAL: 16, Bf16x6MainLoop.calibration: 32}  # those that fit torch too, and for which bits
 
 Calibrations = Annotated[list[str] | None, typer.Argument(help="All of them by default.")]
 
@@ -57,9 +55,7 @@ def fit(calibrations: Calibrations = None) -> None:
     for name in _checked(calibrations, sweeps):
         _fit_model(name, sweeps[name])
         _pick_shortlists(name, sweeps[name])
-        if bits := TORCH_FITS.get(name):
-            roofline = fitting.fit_torch(sweeps[name], torch_estimate.fitted(bits))
-            _write(torch_estimate.FIT_FILES[bits], roofline._asdict())
+        _fit_torch(sweeps[name])
 
 
 def _checked(given: list[str] | None, known: Iterable[str]) -> list[str]:
@@ -82,6 +78,13 @@ def _fit_model(name: str, sweeps: list[Sweep]) -> None:
     cost.fitted.cache_clear()
     correction.fitted.cache_clear()
     cores.forget()
+
+
+def _fit_torch(sweeps: list[Sweep]) -> None:
+    estimated = [it for it in sweeps if it.torch_us and torch_estimate.is_estimated(it.key.problem, native=False)]
+    for bits in {it.key.problem.dtype.bits for it in estimated}:
+        own = [it for it in estimated if it.key.problem.dtype.bits == bits]
+        _write(torch_estimate.FIT_FILES[bits], fitting.fit_torch(own, torch_estimate.fitted(bits))._asdict())
 
 
 def _pick_shortlists(name: str, sweeps: list[Sweep]) -> None:

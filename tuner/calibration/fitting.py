@@ -15,7 +15,7 @@ from tilewright.kernels.hopper.correction import REACH, Network, features
 from tilewright.kernels.hopper.cost import Estimate
 from tilewright.kernels.hopper.traffic import Traffic
 from tilewright.kernels.tma.cost_constants import CostConstants
-from tilewright.operators.torch_estimate import Roofline, is_estimated
+from tilewright.operators.torch_estimate import Roofline
 from tilewright.results.searches import Sweep
 from tilewright.results.spacing import Spacing, score_us
 from tilewright.tuner.measure.replay import settled, settled_times_us
@@ -112,8 +112,8 @@ def fit_correction(evidence: Sequence[Evidence], constants: CostConstants) -> Ne
 
 
 def fit_torch(sweeps: Sequence[Sweep], start: Roofline) -> Roofline:
-    """To a low quantile of its scores, on the products that it needs one kernel for."""
-    timed = [(it, _torch_score_us(it)) for it in sweeps if it.torch_us and is_estimated(it.key.problem, native=False)]
+    """To a low quantile of its scores."""
+    timed = [(it, _torch_score_us(it)) for it in sweeps]
 
     def loss(logs: np.ndarray) -> float:
         roofline = Roofline(*np.exp(logs))
