@@ -25,6 +25,7 @@ from tilewright.kernels.operands import Role
 from tilewright.kernels.problem import Grouping
 from tilewright.operators import autograd, counters, prepare, settings
 from tilewright.operators.gather import gathers_first, stand_in
+from tilewright.operators.library import define, library
 from tilewright.operators.tensors import PLAIN_TYPES, check, output_specs, problem_of
 from tilewright.operators.torch_internals import (
     constant_when_compiled,
@@ -33,15 +34,12 @@ from tilewright.operators.torch_internals import (
     outside_autocast,
 )
 
-_library = torch.library.Library("tilewright", "DEF")
 # The numbers are None if there are none, since torch.export cannot save an empty list of them.
 # The config is JSON or empty. The options are JSON, or empty for those in force when it runs.
-_library.define(
+operator = define(
     "gemm(Tensor[] tensors, Scalar[]? numbers, str[] names, str formula, bool fast_accum, ScalarType? out_dtype, "
-    "str config, str options) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
+    "str config, str options) -> Tensor[]"
 )
-operator = torch.ops.tilewright.gemm.default
 
 
 def call(args: GemmArgs, options: str | None = None) -> list[torch.Tensor]:
@@ -185,7 +183,7 @@ def _register_flops(flop_counter: ModuleType) -> None:
     register(lambda *given, out_val: flops(_args(*given)))
 
 
-_library.impl("gemm", _run, "CompositeExplicitAutograd")
-_library.impl("gemm", _fake, "Meta")  # it serves fake tensors too; `register_fake` would slow the import by a fifth
-torch.library.register_autograd(operator, _backward, setup_context=_save, lib=_library)
-torch.library.register_vmap(operator, _mapped, lib=_library)
+library.impl("gemm", _run, "CompositeExplicitAutograd")
+library.impl("gemm", _fake, "Meta")  # it serves fake tensors too; `register_fake` would slow the import by a fifth
+torch.library.register_autograd(operator, _backward, setup_context=_save, lib=library)
+torch.library.register_vmap(operator, _mapped, lib=library)

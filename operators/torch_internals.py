@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import _C
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._dynamo import eval_frame, guards
+from torch._library.utils import get_layout_constraint_tag
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
+from wrapt import when_imported
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -141,6 +144,16 @@ def cuda_allocator(
         return here
     anywhere, current = partial(torch.empty_strided, shape, strides, dtype=dtype, device=index), _C._cuda_getDevice
     return lambda: here() if current() == index else anywhere()
+
+
+def announce_to_inductor(operator: Any) -> None:
+    """As Inductor would on first meeting it. torch 2.10 and 2.11 then also format a log line of all that leads to its
+    operands, which takes exponential time in a deep graph.
+    """
+
+    @when_imported("torch._inductor.lowering")
+    def announce(lowering: ModuleType) -> None:
+        lowering.make_fallback(operator, lowering.tag_to_layout_constraint(get_layout_constraint_tag(operator)))
 
 
 def argument_names(operator: Any) -> list[str]:

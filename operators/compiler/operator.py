@@ -20,6 +20,7 @@ from tilewright.operators import counters, custom_op, fallback, prepare, setting
 from tilewright.operators.compiler.inductor import bypass_dispatcher
 from tilewright.operators.compiler.nodes import value
 from tilewright.operators.launch_cache import Launch, find, remember
+from tilewright.operators.library import define, library
 from tilewright.operators.tensors import PLAIN_TYPES, output_dtypes, output_specs, with_masks_as_bytes
 from tilewright.operators.torch_internals import (
     is_autocast_on,
@@ -29,9 +30,7 @@ from tilewright.operators.torch_internals import (
     own_addmm,
 )
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define("fused(Tensor[] tensors, str call) -> Tensor[]", tags=[torch.Tag.flexible_layout])
-fused = torch.ops.tilewright.fused.default
+fused = define("fused(Tensor[] tensors, str call) -> Tensor[]", torch.Tag.flexible_layout)
 
 _BIASED = trace_text(("bias",), (False,), None, False, None)[0]
 
@@ -137,6 +136,6 @@ def _fake(tensors: list[Tensor], text: str) -> list[Tensor]:
     return [args.a.new_empty(shape, dtype=dtype) for shape, dtype in output_specs(args)]
 
 
-_library.impl("fused", _run, "CompositeExplicitAutograd")
-_library.impl("fused", _fake, "Meta")
+library.impl("fused", _run, "CompositeExplicitAutograd")
+library.impl("fused", _fake, "Meta")
 bypass_dispatcher(fused, _run, lambda tensors, _: _is_plain(tensors[0]) and not is_intercepted())

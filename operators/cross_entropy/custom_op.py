@@ -13,23 +13,23 @@ from tilewright.operators.cross_entropy import carry, chunks
 from tilewright.operators.cross_entropy.chunks import Partials
 from tilewright.operators.cross_entropy.rows import Operands
 from tilewright.operators.custom_op import inside_operator
+from tilewright.operators.library import define, library
 from tilewright.operators.tensors import PLAIN_TYPES
 from tilewright.operators.torch_internals import keeps_graph, never_compiled, outside_autocast
 
 Tensor = torch.Tensor
 
 _OPERANDS, _TENSORS = len(Operands._fields), 5
-_library = torch.library.Library("tilewright", "FRAGMENT")
 
 
 def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     def on_meta(*given: Any) -> Any:  # with plain tensors nothing is being traced, and a recorder may be waiting
         return (run if type(given[0]) in PLAIN_TYPES else fake)(*given)
 
-    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
-    _library.impl(name, on_meta, "Meta")
-    return getattr(torch.ops.tilewright, name).default
+    operator = define(name + schema)
+    library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
+    library.impl(name, on_meta, "Meta")
+    return operator
 
 
 def _forward(*given: Any) -> tuple[Tensor, ...]:
@@ -146,5 +146,5 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[tuple[Tensor
     return outputs, (0,) * len(outputs)
 
 
-torch.library.register_autograd(operator, _backward, setup_context=_save, lib=_library)
-torch.library.register_vmap(operator, _mapped, lib=_library)
+torch.library.register_autograd(operator, _backward, setup_context=_save, lib=library)
+torch.library.register_vmap(operator, _mapped, lib=library)

@@ -13,6 +13,7 @@ from wrapt import when_imported
 from tilewright.kernels.errors import UnsupportedError
 from tilewright.operators import settings
 from tilewright.operators.custom_op import inside_operator
+from tilewright.operators.library import define, library
 from tilewright.operators.moe import layer
 from tilewright.operators.moe.gate import Gate
 from tilewright.operators.moe.layer import Operands
@@ -34,13 +35,8 @@ _OPERANDS = (
 _GATE, _OPTIONS = slice(7, 11), 11  # their places
 _DIRECT_TYPES = (*PLAIN_TYPES, QuantizedWeight, type(None))
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-for _schema in (
-    f"moe({_OPERANDS}, bool keeps, str gate_up_header, str down_header, Tensor[] parts) -> Tensor[]",
-    f"moe_backward({_OPERANDS}, Tensor of_y, Tensor[] kept, bool[] wanted) -> Tensor[]",
-):
-    _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
-moe, moe_backward = torch.ops.tilewright.moe.default, torch.ops.tilewright.moe_backward.default
+moe = define(f"moe({_OPERANDS}, bool keeps, str gate_up_header, str down_header, Tensor[] parts) -> Tensor[]")
+moe_backward = define(f"moe_backward({_OPERANDS}, Tensor of_y, Tensor[] kept, bool[] wanted) -> Tensor[]")
 
 
 def call(given: Operands, gate: Gate) -> Tensor:
@@ -144,7 +140,7 @@ def _register_flops(flop_counter: ModuleType) -> None:
 
 
 for _name, _real, _fake in (("moe", _forward, _fake_forward), ("moe_backward", _backward, _fake_backward)):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    _library.impl(_name, _fake, "Meta")
-torch.library.register_autograd(moe, _gradients, setup_context=_save, lib=_library)
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    library.impl(_name, _fake, "Meta")
+torch.library.register_autograd(moe, _gradients, setup_context=_save, lib=library)
 OPERATORS[moe] = _on_codes

@@ -9,13 +9,13 @@ from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 from wrapt import when_imported
 
 from tilewright.kernels.arguments.gemm_args import GemmArgs
 from tilewright.operators import counters, custom_op
 from tilewright.operators.launch_cache import Launch
+from tilewright.operators.library import define, library
 from tilewright.operators.quantized import decoding, product
 from tilewright.operators.quantized.held import Header, Held
 from tilewright.operators.quantized.product import Headers
@@ -23,13 +23,10 @@ from tilewright.operators.quantized.weight import QuantizedWeight
 from tilewright.operators.tensors import PLAIN_TYPES, output_specs, with_masks_as_bytes
 from tilewright.operators.torch_internals import never_compiled, schema_text
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define(
-    f"quantized_gemm(str[] headers, Tensor[] parts, {schema_text(custom_op.operator).partition('(')[2]}",
-    tags=[torch.Tag.pt2_compliant_tag],
+quantized_gemm = define(
+    f"quantized_gemm(str[] headers, Tensor[] parts, {schema_text(custom_op.operator).partition('(')[2]}"
 )
-_library.define("dequantize(str header, Tensor[] parts) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-quantized_gemm, dequantize = torch.ops.tilewright.quantized_gemm.default, torch.ops.tilewright.dequantize.default
+dequantize = define("dequantize(str header, Tensor[] parts) -> Tensor")
 
 
 def call(tensors: Sequence[Tensor], *rest: Any) -> list[Tensor] | None:
@@ -101,5 +98,5 @@ def _register_flops(flop_counter: ModuleType) -> None:
 
 
 for _name, _real, _meta in (("quantized_gemm", _run, _fake), ("dequantize", _values, _fake_values)):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    _library.impl(_name, _meta, "Meta")
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    library.impl(_name, _meta, "Meta")

@@ -175,3 +175,10 @@ def test_a_large_loss_is_fused_by_default_under_autocast():
     for exact, eager, fused in zip(*(torch.autograd.grad(run(*operands), operands) for run in runs), strict=True):
         assert error(fused, exact) <= 1.25 * error(eager, exact)
     assert ops.fusion_report().count("loss") == 1
+
+
+def test_inductor_knows_each_operator_before_it_meets_one():
+    """Or torch 2.11 hangs over one that first comes deep in a graph, as the bf16 head of a quantised model does."""
+    names = [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "tilewright::" in name]
+    assert {"gemm", "fused", "quantized_gemm", "moe"} < set(names)
+    assert {getattr(torch.ops.tilewright, name).default for name in names} <= set(inductor.lowering.fallbacks)
