@@ -36,8 +36,9 @@ def _of_many_rows() -> list[Entry]:
         *_with_multicasts(_PINGPONG | {"tile_m": 64, "tile_n": 256}, "cluster_m"),
         *_with_multicasts(_PINGPONG | {"tile_m": 128, "tile_n": 128}, "cluster_m", "cluster_n"),
         *_with_multicasts(_COOPERATIVE | {"tile_m": 128, "tile_n": 256, "band": 512}, "cluster_m", "cluster_n"),
-        _PINGPONG | {"tile_m": 128, "tile_n": 192},
+        *(_PINGPONG | {"tile_m": rows, "tile_n": 192} for rows in (64, 128)),
         *(_PINGPONG | swapped | {"tile_m": rows, "tile_n": 128, "band": 1024} for rows in (128, 192)),
+        *(_PINGPONG | swapped | {"tile_m": rows, "tile_n": 128, "band": 512} for rows in (144, 160)),
         *(_COOPERATIVE | swapped | {"tile_m": rows, "tile_n": 256} for rows in (96, 128, 160)),
     ]
 
