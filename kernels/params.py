@@ -7,6 +7,7 @@ from tilewright.kernels.plan import FIELD_BYTES, Field, Int64, TensorMap
 from tilewright.kernels.views import MatrixView
 
 C = TypeVar("C")  # what a kernel's parameters take their values from
+Whole = TypeVar("Whole")
 
 
 class ParamType(NamedTuple):
@@ -52,6 +53,10 @@ class Param(NamedTuple, Generic[C]):
     name: str
     type: ParamType
     value: Callable[[C], Any]
+
+    def of(self, part: Callable[[Whole], C]) -> "Param[Whole]":
+        """For a kernel whose values come from something larger."""
+        return Param(self.name, self.type, lambda whole: self.value(part(whole)))
 
 
 class Params(Generic[C]):

@@ -172,6 +172,15 @@ class Case:
         for slot, factor in factors.items():
             self._guarded[slot].tensor.mul_(factor)
 
+    def keep(self, places):
+        """Zeroes some operands except at these places. A batch that shares a matrix has the places of its first."""
+        for slot, kept in places.items():
+            tensor = self._guarded[slot].tensor
+            stored = tensor if tensor.stride(0) else tensor[:1]
+            stored.mul_(kept[: len(stored)].to(self._device))
+            self.values[slot] = tensor.cpu().double()
+        self.expected = self._reference()
+
     def check(self, config, **options):
         outputs = self.run(config, **options)
         for slot, found, expected in zip(self._out_slots, outputs, self.expected, strict=True):

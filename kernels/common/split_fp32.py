@@ -1,11 +1,13 @@
-"""The kernel that writes fp32 operands to the workspace, each number as three bf16 pieces."""
+"""The kernel that writes fp32 operands to the workspace, each number as three bf16 pieces, and surveys them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from tilewright.kernels.common.elementwise import ElementwiseKernel, elementwise_kernel
 from tilewright.kernels.common.repack import Copy, of_each_copy
+from tilewright.kernels.common.survey import Survey, survey_params, survey_source
 from tilewright.kernels.cuda import constants, pieces_source
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.gpu import Gpu
@@ -15,6 +17,16 @@ from tilewright.kernels.views import MatrixView, Workspace
 
 PIECES = 3
 PIECE = DType.BF16
+TEAM = 8  # threads that survey a line
+
+
+class Splits(NamedTuple):
+    copies: Sequence[Copy]
+    survey: Survey
+
+    @property
+    def threads(self) -> int:
+        return max(it.vectors for it in self.copies) // PIECES + TEAM * self.survey.first_lines[-1]
 
 
 def copy_in_pieces(source: MatrixView, tile_k: int, workspace: Workspace) -> Copy:
@@ -24,15 +36,21 @@ def copy_in_pieces(source: MatrixView, tile_k: int, workspace: Workspace) -> Cop
 
 
 @cache
-def split_kernel(tile_k: int, copies: int, gpu: Gpu) -> ElementwiseKernel[Sequence[Copy]]:
-    params = [
+def split_kernel(tile_k: int, copies: int, operands: int, gpu: Gpu) -> ElementwiseKernel[Splits]:
+    of_copies = [
         of_each_copy("sources", matrix("const float"), copies, lambda copy: copy.source),
         of_each_copy("targets", matrix("Vector"), copies, lambda copy: copy.target_in_vectors),
         of_each_copy("vectors", INT, copies, lambda copy: copy.vectors // PIECES),
         of_each_copy("rows", FAST_DIVMOD, copies, lambda copy: copy.target.rows),
-        Param[Sequence[Copy]]("k", INT, lambda given: given[0].source.cols),
         Param[Sequence[Copy]]("k_tiles", FAST_DIVMOD, lambda given: given[0].target.cols // (PIECES * tile_k)),
     ]
-    definitions = constants(COPIES=copies, TILE_K=tile_k, VECTOR=ALIGNMENT_BYTES // PIECE.bytes)
+    of_survey = [
+        *survey_params(operands),
+        Param[Survey]("given_rows", FAST_DIVMOD.array(operands), lambda survey: [it.rows for it in survey.operands]),
+    ]
+    params: list[Param[Splits]] = [param.of(lambda it: it.copies) for param in of_copies]
+    params += [param.of(lambda it: it.survey) for param in of_survey]
+    vector = ALIGNMENT_BYTES // PIECE.bytes
+    definitions = constants(COPIES=copies, OPERANDS=operands, TEAM=TEAM, TILE_K=tile_k, VECTOR=vector)
     definitions += f"struct alignas({ALIGNMENT_BYTES}) Vector {{ u32 words[VECTOR / 2]; }};\n"
-    return elementwise_kernel("split_fp32", definitions + pieces_source(), Params(params), gpu)
+    return elementwise_kernel("split_fp32", definitions + pieces_source() + survey_source(), Params(params), gpu)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from tilewright.kernels.common.elementwise import THREADS
 from tilewright.kernels.common.finish_reduction import finishing_kernels
 from tilewright.kernels.common.repack import repack_kernel
-from tilewright.kernels.common.split_fp32 import PIECES, split_kernel
+from tilewright.kernels.common.split_fp32 import Splits, split_kernel
 from tilewright.kernels.common.sum_slices import Slices, signature_of_slices, sum_slices_kernel
 from tilewright.kernels.gpu import Gpu
-from tilewright.kernels.operands import OUT_SLOTS, Placement
+from tilewright.kernels.operands import OUT_SLOTS, Placement, b_slots
 from tilewright.kernels.plan import Kernel, Launch, Plan, Residency
 from tilewright.kernels.problem import Problem
 from tilewright.kernels.signature import Signature
@@ -37,7 +37,7 @@ class Planner:
         assert len({dtype.bits for dtype in dtypes}) <= 1, "one kernel repacks elements of one width"
         self._repack = repack_kernel(dtypes[0], len(dtypes), gpu) if dtypes else None
         splits = selection.split_matrices(config)
-        self._split = split_kernel(config.tile_k, splits, gpu) if splits else None
+        self._split = split_kernel(config.tile_k, splits, 1 + len(b_slots(signature)), gpu) if splits else None
         self._finishers = finishing_kernels(signature, gpu)
 
     def kernels(self) -> tuple[Kernel, ...]:
@@ -61,6 +61,8 @@ class Planner:
         most_vectors = max((copy.vectors for copy in call.copies), default=0)
         before = [self._repack.launch(call.copies, most_vectors, resident)] if self._repack else []
         if self._split:
-            before.append(self._split.launch(call.splits, max(it.vectors for it in call.splits) // PIECES, resident))
+            assert call.survey
+            splits = Splits(call.splits, call.survey)
+            before.append(self._split.launch(splits, splits.threads, resident))
         after += [self._finishers[it.output].launch(it, it.turns * THREADS, resident) for it in call.partials]
         return Plan((*before, launch, *after), workspace.bytes)

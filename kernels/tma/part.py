@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilewright.kernels.common.finish_reduction import Partials
 from tilewright.kernels.common.repack import Copy
+from tilewright.kernels.common.survey import Survey
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.operands import Placement
 from tilewright.kernels.params import Param
@@ -71,6 +72,7 @@ class Call:
     workspace: Workspace
     copies: list[Copy] = field(default_factory=list)  # that a repack must make first
     splits: list[Copy] = field(default_factory=list)  # the same, into bf16 pieces
+    survey: Survey | None = None  # that the same kernel must make
     partials: list[Partials] = field(default_factory=list)  # that a kernel of its own must combine afterwards
 
     @property

@@ -8,8 +8,10 @@ import torch
 from calling import on_our_kernels
 from emulator import EmulatedDevice
 from harness import Case, mutate
+from torch.nn.functional import pad
 
 import tilewright.operators as ops
+from tilewright.kernels.common.survey import few_products
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
@@ -54,25 +56,79 @@ def any_numbers(rows, cols):
     return numbers
 
 
+def disguised(lone, other):
+    """Their product is the same, but no line looks sparse, so it is left to the pieces."""
+    return pad(lone, (0, 64), value=1), pad(other, (0, 64))
+
+
 def test_the_identity_gives_back_every_number(multiply):
-    identity = torch.eye(K)
     for numbers in (any_numbers(40, K), any_numbers(40, K) * 2.0**-60):  # the second need no fp64
-        assert_same(multiply(numbers, identity), numbers)
-        assert_same(multiply(identity, numbers), numbers.T)
+        identity, padded = disguised(torch.eye(K), numbers)
+        assert_same(multiply(padded, identity), numbers)
+        assert_same(multiply(identity, padded), numbers.T)
 
 
-@pytest.mark.parametrize("bits", [(20, 1), (1, 20), (10, 10)], ids=str)
+@pytest.mark.parametrize("bits", [(18, 1), (1, 18), (9, 9)], ids=str)
 def test_whole_numbers_give_exact_sums(multiply, bits):
     a, b = (torch.randint(1 - 2**each, 2**each, (40, K)).float() for each in bits)
-    a[:, torch.arange(K) % 18 > 0] = 0  # so that every partial sum has 24 bits
+    a[:, torch.arange(K) % 5 > 0] = 0  # so that every partial sum has 24 bits
     assert_same(multiply(a, b), exact(a, b))
 
 
 def test_a_lone_product_is_rounded_as_fp32_rounds_it(multiply):
     a, b = torch.randn(K).diag(), torch.randn(40, K)
+    assert_same(multiply(a, b), exact(a, b))
+    assert_same(multiply(b, a), exact(b, a))
+
+
+def test_pieces_round_a_lone_product_nearly_as_well(multiply):
+    a, b = disguised(torch.randn(K).diag(), torch.randn(40, K))
     expected = exact(a, b)
     ours, best = ((found - expected) / expected for found in (multiply(a, b), expected.float()))
-    assert ours.norm() < 1.1 * best.norm() and abs(ours.mean()) < ULP / 50
+    assert best.norm() < ours.norm() < 1.1 * best.norm() and abs(ours.mean()) < ULP / 50
+
+
+def sparse(rows, k, count):
+    """Each row has so many nonzeros. Their products' sums are exact in fp64, and have more bits than fp32."""
+    places = torch.rand(rows, k).topk(count).indices
+    numbers = torch.randint(2**19, 2**20, places.shape) * (torch.randint(2, places.shape) * 2 - 1) / 2**20
+    return torch.zeros(rows, k).scatter(1, places, numbers)
+
+
+@pytest.mark.parametrize("counts", [(2, K), (K, few_products(K)), (K // 10, K // 10), (4, K // 2)], ids=str)
+def test_a_sum_of_few_products_is_rounded_once(multiply, counts):
+    a, b = (sparse(40, K, count) for count in counts)
+    assert_same(multiply(a, b), exact(a, b))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [replace(SWAPPED, cluster_k=3), replace(USUAL, slices=2), replace(USUAL, stream_k=2)],
+    ids=str,
+)
+def test_few_products_are_rounded_once_however_k_is_split(device, config):
+    k = 4096 + 157  # more than a warp holds of a mask
+    a, b = sparse(8, k, few_products(k)), sparse(24, k, k)
+    a[1, 7], b[2, -1], a[3, -2] = math.nan, math.inf, 2.0**110
+    assert_same(ops.gemm(a.to(device), b.to(device).T, config=config).cpu(), exact(a, b))
+
+
+def test_sparse_lines_change_no_other_bits(multiply):
+    a, b = sparse(40, K, K), sparse(48, K, K)
+    before = multiply(a, b)
+    rows, cols = [0, 13, 39], [5, 47]
+    a[rows], b[cols], a[14] = sparse(3, K, 3), sparse(2, K, 9), 0
+    expected = exact(a, b).float()
+    before[rows], before[:, cols], before[14] = expected[rows], expected[:, cols], 0
+    assert_same(multiply(a, b), before)
+
+
+def test_a_sparse_lines_zeros_times_infinity_are_nan(multiply):
+    a, b = sparse(40, K, 4), sparse(48, K, K)
+    a[0, 70], a[9, 200], b[11, 70], b[40, 3] = 1, -math.inf, math.inf, math.nan
+    expected = exact(a, b)
+    assert expected[0, 11].isinf() and expected[:, 11].isnan().sum() > 30
+    assert_same(multiply(a, b), expected)
 
 
 @pytest.mark.parametrize("exponents", [(-140, 20), (-120, 0), (-60, -60), (110, -110), (55, 55), (125, -5)], ids=str)
@@ -119,12 +175,29 @@ def test_a_row_has_the_same_bits_whichever_operand_is_in_pieces(device):
 @pytest.mark.parametrize("config", [USUAL, SWAPPED], ids=str)
 def test_finite_numbers_are_not_computed_again_for_what_lies_past_an_edge(emulator, monkeypatch, config):
     """Shared memory that no load has filled holds NaN on the emulator."""
-    mutate(emulator, monkeypatch, "multiply(sums, pass * PASS_VALUES);", "__trap();")
+    mutate(emulator, monkeypatch, "double sums[PASS_VALUES] = {};", "double sums[PASS_VALUES]; __trap();")
     Case(Problem.of(5, 40, K, "fp32"), emulator).check(config)
+
+
+def test_a_sparse_line_is_not_computed_again_where_it_makes_many_products(emulator, monkeypatch):
+    mutate(emulator, monkeypatch, "double sums[PASS_VALUES] = {};", "double sums[PASS_VALUES]; __trap();")
+    case = Case(Problem.of(5, 40, K, "fp32"), emulator)
+    case.keep({"a": sparse(5, K, 2 * few_products(K)) != 0})
+    case.check(USUAL)
 
 
 def fp32(m=152, n=200, k=168, *majors, **rest):
     return Problem.of(m, n, k, "fp32", *majors, **rest)
+
+
+def sparse_places(case):
+    """Lines of every kind lie side by side, so that one that is taken for another loses its nonzeros."""
+    places = {}
+    for slot in ("a", *b_slots(case.problem)):
+        like = case.values[slot]
+        lines = like[..., :1] if slot == "a" else like[..., :1, :]
+        places[slot] = torch.rand_like(like) < torch.tensor([0, 0.01, 0.01, 0.1, 1])[torch.randint(5, lines.shape)]
+    return places
 
 
 KINDS = {
@@ -150,28 +223,34 @@ KINDS = {
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("in_fp64", [False, True], ids=["in pieces", "in fp64"])
-def test_a_kind_of_problem_is_right(card, level, name, in_fp64):
+@pytest.mark.parametrize("way", ["in pieces", "in fp64", "sparse"])
+def test_a_kind_of_problem_is_right(card, level, name, way):
     if isinstance(card, EmulatedDevice) and list(KINDS).index(name) >= level.pick(2, len(KINDS), len(KINDS)):
         pytest.skip("The emulator takes the first two cases at L0.")
     problem, config = KINDS[name]
     case = Case(problem, card)
-    if in_fp64:
+    if way == "in fp64":
         case.scale({"a": 2.0**110} | dict.fromkeys(b_slots(problem), 2.0**-110))
+    if way == "sparse":
+        case.keep(sparse_places(case))
     case.check(config, sm_limit=6)
 
 
 @pytest.mark.parametrize("config", [USUAL, SWAPPED], ids=str)
 def test_an_operand_may_have_any_strides_and_be_shared_by_a_batch(card, config):
     strides = {"a": Strides(0, 401, 3), "b": Strides(9000, 1, 136)}
-    Case(fp32(24, 40, 136, batch=2, a_aligned=False), card, strides=strides).check(config)
+    case = Case(fp32(24, 40, 136, batch=2, a_aligned=False), card, strides=strides)
+    case.check(config)
+    case.keep(sparse_places(case))
+    case.check(config)
 
 
-def test_only_the_operand_along_the_atoms_columns_takes_workspace():
-    problem = fp32(100, 4096, 1024)
+def test_only_the_operand_along_the_atoms_columns_is_copied_to_the_workspace():
+    problem = fp32(128, 4096, 1024)
+    survey_bytes = (problem.m + problem.n) * (4 + problem.k // 32)
     for config, rows in ((USUAL, problem.n), (SWAPPED, problem.m)):
         plan = FAMILY.plan(config, problem, H100, typical_placement(problem), lambda kernel: H100.sm_count)
-        assert plan.workspace_bytes == 6 * rows * problem.k
+        assert plan.workspace_bytes == 6 * rows * problem.k + survey_bytes
 
 
 def dominated(rows, k):
@@ -184,6 +263,9 @@ DATA = {
     "nearly equal": (lambda *shape: 1 + torch.rand(shape) / 64,) * 2,
     "probabilities": (lambda *shape: torch.randn(shape).mul(3).softmax(1), torch.rand),
     "one large term": (dominated, torch.rand),
+    "diagonal": (lambda rows, k: torch.eye(rows, k) * torch.randn(rows, 1), torch.randn),
+    "four in a column": (torch.randn, lambda rows, k: sparse(rows, k, 4)),
+    "both sparse": (lambda rows, k: sparse(rows, k, math.isqrt(4 * k)),) * 2,
     "rows of any size": (lambda rows, k: torch.randn(rows, k) * 10 ** (30 * torch.rand(rows, 1) - 15),) * 2,
 }
 

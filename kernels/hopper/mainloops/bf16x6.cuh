@@ -85,8 +85,9 @@ class Bf16x6MainLoop {
     }
     issued();
     if (warpgroup == 0) wait_for_turn(warpgroup);  // for the one that it took without waiting
+    Recompute recompute(params, work, warpgroup);
     UNROLL for (int v = 0; v < VALUES; ++v) acc[v] = (acc[v] + carries[v]) * (1 / (PIECE_SCALE * PIECE_SCALE));
-    Recompute(params, work, warpgroup).mend(acc);
+    recompute.mend(acc);
   }
 
  private:

@@ -1,13 +1,13 @@
-"""What bf16 pieces cannot multiply is computed again in fp64: infinities, NaN, and numbers near the largest."""
+"""What bf16 pieces multiply worse than fp32 is done again in fp64: infinities, NaN, huge numbers, and few products."""
 
-from dataclasses import replace
 from math import gcd
 
+from tilewright.kernels.common.survey import Survey, survey_params, survey_source
 from tilewright.kernels.cuda import constants, index_function
 from tilewright.kernels.operands import b_slots
-from tilewright.kernels.params import INT, Param, matrix
-from tilewright.kernels.tma.part import Call, Declared, Kind, Part
-from tilewright.kernels.views import MatrixView
+from tilewright.kernels.problem import MAX_EXTENT, Problem
+from tilewright.kernels.signature import Signature
+from tilewright.kernels.tma.part import Call, Declared, Kind, Part, Rules
 from tilewright.layouts import Layout, composition
 from tilewright.layouts.atoms import wide_dmma
 
@@ -17,13 +17,13 @@ MOST_BLOCKS = 4  # that share their rows' loads
 class Recompute(Part):
     kind = Kind.MAINLOOP
 
+    @classmethod
+    def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
+        lines = problem.layers * problem.m + problem.batch * problem.planes * problem.n
+        yield lines <= MAX_EXTENT // 2, "the operands have too many rows and columns to survey"
+
     def params(self) -> Declared:
-        slots, operand = b_slots(self.tile.signature), matrix("const float")
-        yield Param("given_a", operand, lambda call: _for_any_batch(call, "a"))
-        yield Param(
-            "given_b", operand.array(len(slots)), lambda call: [_for_any_batch(call, it).transposed() for it in slots]
-        )
-        yield Param("given_k", INT, lambda call: call.problem.k)
+        return [param.of(_survey) for param in survey_params(1 + len(b_slots(self.tile.signature)))]
 
     def definitions(self) -> str:
         dmma, maps = wide_dmma(), ""
@@ -33,10 +33,11 @@ class Recompute(Part):
                 lanes, values = composition(Layout((lines, dmma.depth), strides), fragment)
                 maps += index_function(f"dmma_{name}_{axis}", lane=lanes, value=values)
         blocks = gcd(MOST_BLOCKS, self.tile.tiling.atom.cols // dmma.cols)
-        return constants(DMMA_K=dmma.depth, BLOCK_VALUES=dmma.values, PASS_BLOCKS=blocks) + maps
+        sizes = constants(DMMA_K=dmma.depth, BLOCK_ROWS=dmma.rows, BLOCK_COLS=dmma.cols, BLOCK_VALUES=dmma.values)
+        return survey_source() + sizes + constants(PASS_BLOCKS=blocks) + maps
 
 
-def _for_any_batch(call: Call, slot: str) -> MatrixView:
-    """A lone matrix's stride along the batch may be any number."""
-    view = call.views[slot]
-    return view if view.matrices > 1 else replace(view, strides=view.strides._replace(batch=0))
+def _survey(call: Call) -> Survey:
+    if not call.survey:
+        call.survey = Survey.of(call.views["a"], [call.views[it] for it in b_slots(call.problem)], call.workspace)
+    return call.survey
