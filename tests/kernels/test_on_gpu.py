@@ -22,6 +22,7 @@ from tilewright.kernels.portable.config import PortableConfig
 from tilewright.kernels.problem import Precision, Problem
 from tilewright.kernels.runtime.executable import bind
 
+from .test_fp32 import KINDS as FP32_KINDS
 from .test_hopper_schedules import KINDS, SCHEDULES, ragged
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +71,7 @@ def test_memcheck_is_clean_on_every_schedule(card, tmp_path):
     if card.gpu.capability == 90:
         cases |= {name: (HopperConfig(**knobs), ragged()) for name, knobs in SCHEDULES.items()}
         cases |= {name: (HopperConfig(**knobs), problem) for name, (problem, knobs) in KINDS.items()}
+        cases |= {f"fp32, {name}": (config, problem) for name, (problem, config) in FP32_KINDS.items()}
     # The one error that must be found, or the sanitizer was not looking.
     overrunning = Kernel("overrun", 'extern "C" __global__ void overrun(int* out) { out[25] = 1; }', card.gpu.arch, 1)
     kernels = (registry.family(config.family).kernels(config, problem, card.gpu) for config, problem in cases.values())
@@ -79,7 +81,7 @@ def test_memcheck_is_clean_on_every_schedule(card, tmp_path):
     # The bindings look up entry points that an older driver lacks, which would count as errors of the API.
     options = ["--tool", "memcheck", "--report-api-errors", "no", "--show-backtrace", "no"]
     command = [sanitizer, *options, sys.executable, "-P", Path(__file__).with_name("memcheck.py"), job]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
     report = done.stdout + done.stderr
     assert re.findall(r"Ran (.*)\.$", report, re.MULTILINE) == list(cases), report[:6000]

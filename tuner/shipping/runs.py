@@ -32,6 +32,7 @@ def races(seed: int) -> dict[str, Race]:
     return {
         "unseen": Race(unseen.draw(seed), fallback=True),
         **suites,
+        "fp32": Race(read_workloads("fp32"), fallback=True),
         "wide-types": Race(read_workloads(*WIDE_TYPES)),
         "sustained": Race(suites["dense"].workload.only(["large"]), method=SUSTAINED),
     }
