@@ -181,4 +181,4 @@ def test_inductor_knows_each_operator_before_it_meets_one():
     """Or torch 2.11 hangs over one that first comes deep in a graph, as the bf16 head of a quantised model does."""
     names = [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "tilewright::" in name]
     assert {"gemm", "fused", "quantized_gemm", "moe"} < set(names)
-    assert {getattr(torch.ops.tilewright, name).default for name in names} <= set(inductor.lowering.fallbacks)
+    assert {getattr(torch.ops.tilewright, name).default for name in names} <= inductor.lowering.lowerings.keys()

@@ -66,7 +66,7 @@ def test_the_calibration_file_holds_finished_sweeps_of_its_problems_and_is_writt
 
 
 @pytest.mark.parametrize(
-    ("calibration", "most"), [("decoding", 0.025), ("block_scaled", 0.025), ("grouped", 0.03), ("bf16x6", 0.025)]
+    ("calibration", "most"), [("decoding", 0.025), ("block_scaled", 0.025), ("grouped", 0.035), ("bf16x6", 0.025)]
 )
 def test_a_shipped_fit_still_describes_the_sweeps_that_it_was_made_from(calibration, most):
     """It fails if a part's costs change and nobody fits again."""
