@@ -30,7 +30,7 @@ MOST_KERNELS = 30  # with the two that sum slices and repack, one weight needs a
 MOST_CONFIGS = 60  # each costs a new shape some microseconds
 LEADERS = 4  # of each problem, which may be picked
 WHOLE_K_EVERY = 11  # problems. These stand for batch-invariant calls
-LEAST_SWEEPS = 2
+LEAST_SWEEPS = 4
 SMALL_EVERY = 7  # problems. Few of the weights that are quantised are small
 NEAR_BEST = 1.08
 WORST = 3.0  # times the best, for a config that is illegal too
@@ -97,7 +97,7 @@ def _is_small_for_its_format(problem: Problem) -> bool:
 
 
 def timed_kernels(sweeps: Iterable[Sweep]) -> set[HopperConfig]:
-    """Those that several sweeps hold. A model that was fitted on few kernels is too hopeful about the others."""
+    """Those that several sweeps hold. Of the others, the model favours just those that it is too hopeful about."""
     counts = Counter(kernel for it in sweeps for kernel in {_kernel(cast(HopperConfig, c)) for c in it.outcomes()})
     return {kernel for kernel, count in counts.items() if count >= LEAST_SWEEPS}
 
