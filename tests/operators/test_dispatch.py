@@ -213,9 +213,10 @@ def test_a_choice_asks_the_cost_model_once_and_never_enumerates_the_space(tuned,
 
 
 @pytest.mark.parametrize(("m", "tuned_m"), [(4095, 4096), (15, 16)])
-def test_one_row_fewer_than_a_shipped_problem_runs_its_winner(m, tuned_m):
+def test_one_row_fewer_than_a_shipped_problem_runs_its_winners_kernel(m, tuned_m):
     problem = Problem.of(m, 4096, 4096)
-    assert chosen(problem) == ("nearest", chosen(problem.with_m(tuned_m))[1])
+    (origin, config), (_, winner) = chosen(problem), chosen(problem.with_m(tuned_m))
+    assert (origin, config.compiled()) == ("nearest", winner.compiled())
 
 
 @pytest.mark.parametrize("limit", [1, 2, 7])

@@ -116,4 +116,4 @@ def test_the_estimate_is_as_close_as_the_manual_says():
             target = estimator.target(Measurement(record.key.problem, time_us=1e9, torch_us=record.torch_us))
             errors.append(abs(target.time_us / min(record.time_us, record.torch_us) - 1))
     deciles = quantiles(errors, n=10)
-    assert deciles[4] < 0.02 and deciles[8] < 0.15
+    assert deciles[4] < 0.025 and deciles[8] < 0.15

@@ -22,6 +22,7 @@ from tilewright.tuner.bench.moe import cases as moe_cases
 from tilewright.tuner.measure.replay import settled_times_us
 from tilewright.tuner.search.comparison import compare_samplers
 from tilewright.tuner.search.samplers import DEFAULT_SAMPLER
+from tilewright.tuner.shipping import tables
 from tilewright.tuner.workloads import read_workloads
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.results.files.StoreWarning")
@@ -40,13 +41,10 @@ def test_the_table_has_one_winner_for_each_key_and_nearly_all_serve():
     assert statuses.count(RecordStatus.SERVING) >= 0.9 * len(statuses)  # a change to a kernel may outlaw a few
 
 
-def test_the_table_holds_every_suite_but_the_untuned_one():
-    def held(*suites):
-        return {settings.key_of(it, H100) in keys for it in read_workloads(*suites).problems}
-
-    keys = table().keys()
-    assert held(*TUNED_SUITES, "layers") == {True}
-    assert held("untuned") == {False}
+def test_the_table_holds_the_suites_and_layers_but_little_of_the_untuned_suite():
+    held = {key.problem for key in table() if key.gpu == H100.name}
+    assert held >= {problem for part in tables.Part for problem in tables.problems_of(part)}
+    assert len(held.intersection(read_workloads("untuned").problems)) == 2  # as the manual says
 
 
 def test_every_record_and_row_says_which_kernel_it_timed():
@@ -60,9 +58,9 @@ def test_the_run_of_models_has_every_step_of_its_suite_and_is_as_accurate_as_ind
     assert not any(row.failure or row.is_less_accurate for row in rows)
 
 
-def test_the_run_of_experts_has_steps_of_its_suite_and_is_as_accurate_as_its_peer():
+def test_the_run_of_experts_has_every_step_of_its_suite_and_is_as_accurate_as_its_peer():
     rows = ModelRun.read(SHIPPED.model_runs / "moe.json").measurements
-    assert rows and {row.name for row in rows} <= {case.name for case in moe_cases.read_cases()}
+    assert [row.name for row in rows] == [case.name for case in moe_cases.read_cases()]
     assert not any(row.failure or row.is_less_accurate for row in rows)
 
 
@@ -110,8 +108,8 @@ def test_the_default_search_lands_near_the_best_of_the_sweeps():
 
 def test_the_manual_gives_the_figures_of_the_unseen_shapes():
     manual = (ROOT / "docs/benchmarks.md").read_text()
-    for it in Run.read(SHIPPED.runs / "unseen-h200.json").by_group():
-        figures = it.over_torch, it.back_to_back_over_torch, it.worst_over_torch
+    for it in Run.read(SHIPPED.runs / "unseen.json").by_group():
+        figures = it.over_torch, it.worst_over_torch
         assert f"| {it.group} ({it.problems}) | {' | '.join(f'{figure:.3f}' for figure in figures)} |" in manual
 
 
@@ -133,6 +131,6 @@ def test_the_manual_gives_the_figures_of_the_shipped_runs(suite):
     for group in {row.group for row in rows}:
         it = Summary.of(group, [row for row in rows if row.group == group])
         (line,) = (line for line in manual.splitlines() if line.startswith(f"| {group} | {it.problems} |"))
-        more = (it.over_cublaslt, it.back_to_back_over_torch or it.no_pdl_over_torch) if suite == "dense" else ()
-        figures = it.over_torch, *more, it.worst_over_torch
+        cublaslt = [it.over_cublaslt] if suite == "dense" else []
+        figures = it.over_torch, it.worst_over_torch, *cublaslt, it.back_to_back_over_torch
         assert line.endswith(" | ".join(f"{figure:.3f}" for figure in figures) + " |")
