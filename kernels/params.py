@@ -37,8 +37,10 @@ def pointer(element: str) -> ParamType:
 
 
 def matrix(element: str) -> ParamType:
-    def fields(view: MatrixView) -> tuple[Field, ...]:
-        return (view.address, *map(Int64, view.strides))
+    """Its value is a `MatrixView`, or None."""
+
+    def fields(view: MatrixView | None) -> tuple[Field, ...]:
+        return (view.address, *map(Int64, view.strides)) if view else (Int64(0),) * 4
 
     return ParamType(f"Matrix<{element}>", 32, 8, fields)
 

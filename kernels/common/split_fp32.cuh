@@ -1,39 +1,57 @@
-// Writes fp32 operands to the workspace in bf16 pieces. A row holds, for each k-tile, one piece after the other.
-constexpr int TILE_VECTORS = TILE_K / VECTOR;
+// Surveys fp32 operands, and writes those that have a target to it in bf16 pieces. A target's row holds, for each word
+// of K, one piece after the other. A CTA takes a few lines at a time, and as many words of each in a turn.
+static_assert(CTA_LINES * 32 == THREADS && CTA_LINES * WORD_LANES == 32 && SHARE == VECTOR);
 
-DEVICE void split_vector(const Params& params, int copy, u32 index) {
-  const Matrix<const float>& matrix = params.sources[copy];
-  const bool transposes = matrix.row_stride == 1;  // neighbouring threads read neighbouring addresses
-  const FastDivmod &rows = params.rows[copy], &k_tiles = params.k_tiles;
-  const FastDivmod fast = transposes ? rows : k_tiles, slow = transposes ? k_tiles : rows;
-  const int in_tile = index % TILE_VECTORS, inner = fast.remainder(index / TILE_VECTORS), rest = fast.quotient(index / TILE_VECTORS);
-  const int batch = slow.quotient(rest), row = transposes ? inner : slow.remainder(rest), k_tile = transposes ? slow.remainder(rest) : inner;
-  const int k = k_tile * TILE_K + in_tile * VECTOR;
-
-  const float* source = &matrix.at(batch, row, k);
-  struct alignas(sizeof(Vector)) Numbers { float each[VECTOR]; } numbers;
-  if (matrix.col_stride == 1 && k + VECTOR <= params.given_k && u64(source) % sizeof(Vector) == 0)
-    numbers = *reinterpret_cast<const Numbers*>(source);
-  else
-    UNROLL for (int i = 0; i < VECTOR; ++i) numbers.each[i] = k + i < params.given_k ? source[i * matrix.col_stride] : 0;
-
-  UNROLL for (int i = 0; i < VECTOR; ++i) numbers.each[i] *= PIECE_SCALE;
+DEVICE void store_pieces(Vector* target, Share share) {
+  UNROLL for (float& number : share.numbers) number *= PIECE_SCALE;
   UNROLL for (int piece = 0; piece < PIECES; ++piece) {
     Vector vector;
-    UNROLL for (int i = 0; i < VECTOR; i += 2) vector.pairs[i / 2] = take_pieces(numbers.each[i], numbers.each[i + 1]);
-    params.targets[copy].at(batch, row, (k_tile * PIECES + piece) * TILE_VECTORS + in_tile) = vector;
+    UNROLL for (int i = 0; i < SHARE; i += 2) vector.pairs[i / 2] = take_pieces(share.numbers[i], share.numbers[i + 1]);
+    target[piece * WORD_LANES] = vector;
   }
 }
 
-// With more CTAs on an SM, ptxas would lack the registers to have a word's loads in flight together.
-extern "C" __global__ void __launch_bounds__(THREADS, 5) tilewright_split_fp32(const __grid_constant__ Params params) {
+DEVICE int operand_of(const Params& params, int number) {
+  int operand = 0;
+  UNROLL for (int later = 1; later < OPERANDS; ++later) operand += number >= params.first_lines[later];
+  return operand;
+}
+
+// This thread's share of one word of each turn, in the line of this number.
+DEVICE void take_words(const Params& params, int number, int word_in_turn) {
+  const int operand = operand_of(params, number), index = number - params.first_lines[operand], member = threadIdx.x % WORD_LANES;
+  const int batch = params.given_rows[operand].quotient(index), row = params.given_rows[operand].remainder(index);
+  const float* line = &params.given[operand].at(batch, row, 0);
+  const i64 stride = params.given[operand].col_stride;
+  const int end = number < params.first_lines[OPERANDS] ? params.given_k : 0;
+
+  NO_UNROLL for (int first = 0; first < params.line_words; first += TURNS * CTA_LINES) {
+    Share shares[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn)
+      shares[turn] = load_share(line, stride, (first + turn * CTA_LINES + word_in_turn) * WORD_K + member * SHARE, end);
+    UNROLL for (int turn = 0; turn < TURNS && first + turn * CTA_LINES < params.line_words; ++turn) {
+      const int word = first + turn * CTA_LINES + word_in_turn;
+      const SurveyedWord surveyed = survey_word(shares[turn]);
+      if (word * WORD_K >= end) continue;
+      if (member == 0) params.words[i64(number) * params.line_words + word] = surveyed;
+      if (params.targets[operand].data) store_pieces(&params.targets[operand].at(batch, row, word * PIECES * WORD_LANES + member), shares[turn]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) tilewright_split_fp32(const __grid_constant__ Params params) {
+  const int warp = threadIdx.x / 32, in_warp = threadIdx.x % 32 / WORD_LANES;
   pdl_wait();
   pdl_launch_dependents();
-  // The last CTAs survey, since in a small problem they have nothing to split.
-  const int first = (gridDim.x - 1 - blockIdx.x) * (THREADS / TEAM);
-  for (int number = first; number < params.first_lines[OPERANDS]; number += gridDim.x * (THREADS / TEAM))
-    survey_line(params, number + threadIdx.x / TEAM);
-  UNROLL for (int copy = 0; copy < COPIES; ++copy)
-    for (u32 index = blockIdx.x * THREADS + threadIdx.x; index < params.vectors[copy]; index += gridDim.x * THREADS)
-      split_vector(params, copy, index);
+  for (int first = blockIdx.x * CTA_LINES; first < params.first_lines[OPERANDS]; first += gridDim.x * CTA_LINES) {
+    // A warp reads neighbouring addresses: several words of its own line, or one word of each line.
+    const bool along_k = params.given[operand_of(params, first)].col_stride == 1;
+    take_words(params, first + (along_k ? warp : in_warp), along_k ? in_warp : warp);
+    if (along_k) __syncwarp();
+    else __syncthreads();
+    const int number = first + warp;
+    if (number >= params.first_lines[OPERANDS]) continue;
+    const SurveyedLine line = survey_line(params.words + i64(number) * params.line_words, params.line_words);
+    if (threadIdx.x % 32 == 0) params.lines[number] = line;
+  }
 }

@@ -1,15 +1,26 @@
-// A survey has a count of nonzeros for each line: each row of A, and each column of a B. A sparse line's count is exact,
-// and it has a mask, with a bit for each quad of K that holds a nonzero. Any other line's may be an estimate.
-constexpr int QUAD_K = 4;
-static_assert(WORD_K == 32 * QUAD_K);
+// A survey describes each line: each row of A, and each column of a B. Its mask marks the numbers that are not
+// negligible and that follow its last peak. Where two lines' masks meet, an FMA would round a sum of about its full size.
+static_assert(WORD_K == 32, "a mask has a bit for each number");
 
-// The count of a line of zeros. Its products are exact, so they are never few.
-constexpr u32 ONLY_ZEROS = ~0u;
+struct alignas(WORD_BYTES) SurveyedWord {
+  u32 mask;
+  float largest;  // magnitude
+};
 
-// Whether lines of these counts make few nonzero products, if their nonzeros lie at random.
-template <class Params> DEVICE bool make_few_products(const Params& params, u32 count, u32 other_count) {
-  return u64(count) * other_count <= u32(params.few_products_times_k);
+struct alignas(LINE_BYTES) SurveyedLine {
+  float largest;             // magnitude, or infinity if a number has no finite pieces
+  int marks;                 // in all its masks. A line of zeros makes exact sums, so it has more than K.
+  int first_word, end_word;  // that hold a nonzero
+};
+
+// Four neighbouring lanes read a word, and each takes one share.
+constexpr int WORD_LANES = 4, SHARE = WORD_K / WORD_LANES;
+struct alignas(16) Share { float numbers[SHARE]; };
+
+DEVICE Share load_share(const float* line, i64 stride, int k, int end) {
+  const float* source = line + k * stride;
+  if (stride == 1 && k + SHARE <= end && u64(source) % alignof(Share) == 0) return *reinterpret_cast<const Share*>(source);
+  Share share;
+  UNROLL for (int i = 0; i < SHARE; ++i, source += stride) share.numbers[i] = k + i < end ? *source : 0;
+  return share;
 }
-
-// Of two lines that make few products, one is sparse.
-template <class Params> DEVICE bool is_sparse(const Params& params, u32 count) { return make_few_products(params, count, count); }

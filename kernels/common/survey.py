@@ -1,4 +1,4 @@
-"""Where fp32 operands have their nonzeros. `split_fp32` writes this to the workspace, and `Recompute` reads it."""
+"""Which numbers of fp32 operands weigh in their sums. `split_fp32` writes this, and `Recompute` reads it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,31 +10,25 @@ from tilewright.kernels.params import INT, Param, matrix, pointer
 from tilewright.kernels.plan import Address
 from tilewright.kernels.views import MatrixView, Workspace
 
-WORD_BYTES, WORD_K = 4, 128  # of a line's mask
-
-
-def few_products(k: int) -> int:
-    """Up to this many nonzero products, a sum of their pieces may err more than FMAs in sequence.
-
-    Pieces round twice for each product. They gain where products share a wgmma, and far more where a carry parts them.
-    At this count they have about 0.9 times the error of FMAs.
-    """
-    return 6 + 4608 // max(k, 256)
+WORD_K = 32
+WORD_BYTES, LINE_BYTES = 8, 16
+# With this many products at marked places, FMAs in sequence have rounded often enough to err more than the pieces.
+LEAST_PRODUCTS = 40
 
 
 class Survey(NamedTuple):
     operands: Sequence[MatrixView]  # A, and then each B, with their columns along K
     first_lines: Sequence[int]  # of each operand, and then the number of all lines
-    counts: Address
-    masks: Address
+    lines: Address
+    words: Address
 
     @staticmethod
     def of(a: MatrixView, bs: Sequence[MatrixView], workspace: Workspace) -> "Survey":
         operands = [_for_any_batch(it) for it in (a, *(b.transposed() for b in bs))]
         first_lines = list(accumulate((it.matrices * it.rows for it in operands), initial=0))
-        counts_bytes = WORD_BYTES * first_lines[-1]
-        counts, masks = workspace.allocate(counts_bytes), workspace.allocate(counts_bytes * -(-a.cols // WORD_K))
-        return Survey(operands, first_lines, counts, masks)
+        lines = workspace.allocate(first_lines[-1] * LINE_BYTES)
+        words = workspace.allocate(first_lines[-1] * -(-a.cols // WORD_K) * WORD_BYTES)
+        return Survey(operands, first_lines, lines, words)
 
     @property
     def k(self) -> int:
@@ -46,15 +40,16 @@ def survey_params(operands: int) -> list[Param[Survey]]:
     return [
         Param("given", matrix("const float").array(operands), lambda it: it.operands),
         Param("given_k", INT, lambda it: it.k),
+        Param("line_words", INT, lambda it: -(-it.k // WORD_K)),
         Param("first_lines", INT.array(operands + 1), lambda it: it.first_lines),
-        Param("counts", pointer("u32"), lambda it: it.counts),
-        Param("masks", pointer("u32"), lambda it: it.masks),
-        Param("few_products_times_k", INT, lambda it: min(few_products(it.k) * it.k, 2**31 - 1)),
+        Param("lines", pointer("struct SurveyedLine"), lambda it: it.lines),
+        Param("words", pointer("struct SurveyedWord"), lambda it: it.words),
     ]
 
 
 def survey_source() -> str:
-    return constants(WORD_K=WORD_K) + read_sources(__file__, "survey")
+    sizes = constants(WORD_K=WORD_K, WORD_BYTES=WORD_BYTES, LINE_BYTES=LINE_BYTES, LEAST_PRODUCTS=LEAST_PRODUCTS)
+    return sizes + read_sources(__file__, "survey")
 
 
 def _for_any_batch(view: MatrixView) -> MatrixView:

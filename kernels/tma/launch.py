@@ -36,8 +36,7 @@ class Planner:
         dtypes = selection.repacked(problem, config)
         assert len({dtype.bits for dtype in dtypes}) <= 1, "one kernel repacks elements of one width"
         self._repack = repack_kernel(dtypes[0], len(dtypes), gpu) if dtypes else None
-        splits = selection.split_matrices(config)
-        self._split = split_kernel(config.tile_k, splits, 1 + len(b_slots(signature)), gpu) if splits else None
+        self._split = split_kernel(1 + len(b_slots(signature)), gpu) if selection.reads_pieces else None
         self._finishers = finishing_kernels(signature, gpu)
 
     def kernels(self) -> tuple[Kernel, ...]:

@@ -54,8 +54,9 @@ class Selection:
         loaders = (loader for loader in self.loaders if not config or loader.is_used(config))
         return [dtype for loader in loaders for dtype in loader.repacked(problem, self.signature)]
 
-    def split_matrices(self, config: TmaConfig) -> int:
-        return sum(loader.split_matrices(self.signature) for loader in self.loaders if loader.is_used(config))
+    @property
+    def reads_pieces(self) -> bool:
+        return any(loader.reads_pieces for loader in self.loaders)
 
     def last_tile_moves(self, schedule: TileSchedule) -> tuple[Counts, Counts]:
         """Whether the last tile moves back along M, and along N: if every part allows it."""

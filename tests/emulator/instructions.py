@@ -121,6 +121,7 @@ _INSTRUCTIONS = {
     r"mma.m(?P<m>8|16)n8k(?P<k>\d+).row.col.(f32|s32|f64).(?P<a>\w+).(?P<b>\w+).(f32|s32|f64) v,v,v,v": (
         "mma({m}, {k}, Type::{a}, Type::{b}, {0}, {1}, {2}, {3})"
     ),
+    r"mma.m16n8k128.row.col.s32.b1.b1.s32.and.popc v,v,v,v": "mma_bits({0}, {1}, {2}, {3})",
 }
 
 

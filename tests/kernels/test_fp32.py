@@ -11,7 +11,7 @@ from harness import Case, mutate
 from torch.nn.functional import pad
 
 import tilewright.operators as ops
-from tilewright.kernels.common.survey import few_products
+from tilewright.kernels.common.survey import LEAST_PRODUCTS, WORD_K
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
@@ -45,6 +45,11 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected.float(), rtol=0, atol=0, equal_nan=True)
 
 
+def assert_rounded_once(found, expected):
+    """Sums in fp64 differ in their last bits with the order of their terms."""
+    assert ((found - expected).abs() <= (expected.float() - expected).abs() + 2**-40 * expected.abs()).all()
+
+
 def row_errors(found, expected):
     return (found - expected).norm(dim=1) / expected.norm(dim=1)
 
@@ -56,16 +61,10 @@ def any_numbers(rows, cols):
     return numbers
 
 
-def disguised(lone, other):
-    """Their product is the same, but no line looks sparse, so it is left to the pieces."""
-    return pad(lone, (0, 64), value=1), pad(other, (0, 64))
-
-
 def test_the_identity_gives_back_every_number(multiply):
-    for numbers in (any_numbers(40, K), any_numbers(40, K) * 2.0**-60):  # the second need no fp64
-        identity, padded = disguised(torch.eye(K), numbers)
-        assert_same(multiply(padded, identity), numbers)
-        assert_same(multiply(identity, padded), numbers.T)
+    numbers = any_numbers(40, K)
+    assert_same(multiply(numbers, torch.eye(K)), numbers)
+    assert_same(multiply(torch.eye(K), numbers), numbers.T)
 
 
 @pytest.mark.parametrize("bits", [(18, 1), (1, 18), (9, 9)], ids=str)
@@ -81,13 +80,6 @@ def test_a_lone_product_is_rounded_as_fp32_rounds_it(multiply):
     assert_same(multiply(b, a), exact(b, a))
 
 
-def test_pieces_round_a_lone_product_nearly_as_well(multiply):
-    a, b = disguised(torch.randn(K).diag(), torch.randn(40, K))
-    expected = exact(a, b)
-    ours, best = ((found - expected) / expected for found in (multiply(a, b), expected.float()))
-    assert best.norm() < ours.norm() < 1.1 * best.norm() and abs(ours.mean()) < ULP / 50
-
-
 def sparse(rows, k, count):
     """Each row has so many nonzeros. Their products' sums are exact in fp64, and have more bits than fp32."""
     places = torch.rand(rows, k).topk(count).indices
@@ -95,18 +87,27 @@ def sparse(rows, k, count):
     return torch.zeros(rows, k).scatter(1, places, numbers)
 
 
-@pytest.mark.parametrize("counts", [(2, K), (K, few_products(K)), (K // 10, K // 10), (4, K // 2)], ids=str)
+@pytest.mark.parametrize("counts", [(2, K), (K, LEAST_PRODUCTS - 1), (K // 10, K // 10), (4, K // 2)], ids=str)
 def test_a_sum_of_few_products_is_rounded_once(multiply, counts):
     a, b = (sparse(40, K, count) for count in counts)
     assert_same(multiply(a, b), exact(a, b))
 
 
-@pytest.mark.parametrize("count", [2, 3, 6])
-def test_few_products_that_the_survey_misses_still_err_under_half_an_ulp(multiply, count):
-    """Both lines are half dense, but they meet in only so many places."""
-    a = torch.randn(40, K) * (torch.arange(K) % 2 == 0)
+@pytest.mark.parametrize("count", [1, 2, 6])
+@pytest.mark.parametrize("elsewhere", [0, 2**-40])
+def test_dense_lines_that_meet_in_few_places_are_rounded_once(multiply, count, elsewhere):
+    a = torch.stack([sparse(40, K // 2, K // 2), elsewhere * torch.randn(40, K // 2)], 2).flatten(1)
     b = torch.stack([sparse(40, K // 2, count), torch.randn(40, K // 2)], 2).flatten(1)
-    assert row_errors(multiply(a, b), exact(a, b)).mean() < ULP / 2
+    assert_rounded_once(multiply(a, b), exact(a, b))
+
+
+@pytest.mark.parametrize(
+    ("place", "of_a", "of_b"), [(-1, 1e3, 1), (-20, 1, 100), (-1, 20, 20), (3, 1e5, 1), (K // 2, 1e9, 1)], ids=str
+)
+def test_a_sum_with_a_dominant_term_is_rounded_once(multiply, place, of_a, of_b):
+    a, b = torch.rand(40, K), torch.rand(48, K)
+    a[:, place], b[:, place] = (of_a * (1 + a[:, place]), of_b * (1 + b[:, place]))
+    assert_rounded_once(multiply(a, b), exact(a, b))
 
 
 def test_the_error_does_not_grow_with_k(multiply):
@@ -120,8 +121,8 @@ def test_the_error_does_not_grow_with_k(multiply):
     ids=str,
 )
 def test_few_products_are_rounded_once_however_k_is_split(device, config):
-    k = 4096 + 157  # more than a warp holds of a mask
-    a, b = sparse(8, k, few_products(k)), sparse(24, k, k)
+    k = 4096 + 157  # several turns of each loop along K
+    a, b = sparse(8, k, 7), sparse(24, k, k)
     a[1, 7], b[2, -1], a[3, -2] = math.nan, math.inf, 2.0**110
     assert_same(ops.gemm(a.to(device), b.to(device).T, config=config).cpu(), exact(a, b))
 
@@ -195,7 +196,7 @@ def test_finite_numbers_are_not_computed_again_for_what_lies_past_an_edge(emulat
 def test_a_sparse_line_is_not_computed_again_where_it_makes_many_products(emulator, monkeypatch):
     mutate(emulator, monkeypatch, "double sums[PASS_VALUES] = {};", "double sums[PASS_VALUES]; __trap();")
     case = Case(Problem.of(5, 40, K, "fp32"), emulator)
-    case.keep({"a": sparse(5, K, 2 * few_products(K)) != 0})
+    case.keep({"a": sparse(5, K, K // 2) != 0})
     case.check(USUAL)
 
 
@@ -260,7 +261,7 @@ def test_an_operand_may_have_any_strides_and_be_shared_by_a_batch(card, config):
 
 def test_only_the_operand_along_the_atoms_columns_is_copied_to_the_workspace():
     problem = fp32(128, 4096, 1024)
-    survey_bytes = (problem.m + problem.n) * (4 + problem.k // 32)
+    survey_bytes = (problem.m + problem.n) * (16 + problem.k // 4)
     for config, rows in ((USUAL, problem.n), (SWAPPED, problem.m)):
         plan = FAMILY.plan(config, problem, H100, typical_placement(problem), lambda kernel: H100.sm_count)
         assert plan.workspace_bytes == 6 * rows * problem.k + survey_bytes
@@ -276,6 +277,12 @@ DATA = {
     "nearly equal": (lambda *shape: 1 + torch.rand(shape) / 64,) * 2,
     "probabilities": (lambda *shape: torch.randn(shape).mul(3).softmax(1), torch.rand),
     "one large term": (dominated, torch.rand),
+    "peaked probabilities": (lambda *shape: torch.randn(shape).mul(30).softmax(1), torch.randn),
+    "growing": (lambda rows, k: torch.randn(rows, k) * 2 ** (-torch.arange(k).flip(0) / 8), torch.randn),
+    "meeting in two places": (
+        lambda rows, k: torch.randn(rows, k) * (torch.arange(k) % 2 == 0),
+        lambda rows, k: torch.stack([sparse(rows, k // 2, 2), torch.randn(rows, k // 2)], 2).flatten(1),
+    ),
     "diagonal": (lambda rows, k: torch.eye(rows, k) * torch.randn(rows, 1), torch.randn),
     "four in a column": (torch.randn, lambda rows, k: sparse(rows, k, 4)),
     "both sparse": (lambda rows, k: sparse(rows, k, math.isqrt(4 * k)),) * 2,

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tilewright.kernels.common.split_fp32 import PIECE, PIECES
-from tilewright.kernels.cuda import constants, index_function, pieces_source, struct, swizzle_function
+from tilewright.kernels.common.survey import WORD_K
+from tilewright.kernels.cuda import constants, index_function, struct, swizzle_function
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.hopper.mainloops.wgmma import WgmmaMainLoop
 from tilewright.kernels.hopper.source import wgmma_from_registers_source
@@ -19,7 +20,7 @@ from tilewright.layouts.atoms import wgmma_from_registers
 from tilewright.layouts.shared import SharedTile
 from tilewright.layouts.tiling import Tiling
 
-TILE_K = 32
+TILE_K = WORD_K  # the pieces lie word by word
 LEAST_K = 128
 FRAGMENT_REGISTERS = 32
 TURN_COLS = 96  # from this width, one consumer's chain lasts while the other adds its own
@@ -97,4 +98,4 @@ class Bf16x6MainLoop(WgmmaMainLoop):
             swizzle_function(whole.swizzle),
         ]
         turns = constants(TAKES_TURNS=c.consumers == 2 and not c.pingpong and atom.cols >= TURN_COLS)
-        return pieces_source() + turns + struct("SmemWhole", "".join(members)) + super().definitions()
+        return turns + struct("SmemWhole", "".join(members)) + super().definitions()

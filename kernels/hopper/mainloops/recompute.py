@@ -1,9 +1,9 @@
-"""What bf16 pieces multiply worse than fp32 is done again in fp64: infinities, NaN, huge numbers, and few products."""
+"""What bf16 pieces multiply worse than fp32 is done again in fp64: infinities, NaN, huge numbers and short sums."""
 
 from math import gcd
 
 from tilewright.kernels.common.survey import Survey, survey_params, survey_source
-from tilewright.kernels.cuda import constants, index_function
+from tilewright.kernels.cuda import constants, index_function, pieces_source
 from tilewright.kernels.operands import b_slots
 from tilewright.kernels.problem import MAX_EXTENT, Problem
 from tilewright.kernels.signature import Signature
@@ -11,7 +11,7 @@ from tilewright.kernels.tma.part import Call, Declared, Kind, Part, Rules
 from tilewright.layouts import Layout, composition
 from tilewright.layouts.atoms import wide_dmma
 
-MOST_BLOCKS = 4  # that share their rows' loads
+WIDE_COLS = 96  # of an atom. From here on, its main loop leaves enough registers for a pass of four blocks, and not two
 
 
 class Recompute(Part):
@@ -27,14 +27,18 @@ class Recompute(Part):
 
     def definitions(self) -> str:
         dmma, maps = wide_dmma(), ""
-        for name, lines, fragment in (("rows", dmma.rows, dmma.a), ("cols", dmma.cols, dmma.b)):
+        for name, lines, strides, fragment in (
+            ("row", dmma.rows, (1, 0), dmma.a),
+            ("col", dmma.cols, (1, 0), dmma.b),
+            ("k", dmma.cols, (0, 1), dmma.b),  # the same in both fragments
+        ):
             assert fragment
-            for axis, strides in (("line", (1, 0)), ("k", (0, 1))):
-                lanes, values = composition(Layout((lines, dmma.depth), strides), fragment)
-                maps += index_function(f"dmma_{name}_{axis}", lane=lanes, value=values)
-        blocks = gcd(MOST_BLOCKS, self.tile.tiling.atom.cols // dmma.cols)
+            lanes, values = composition(Layout((lines, dmma.depth), strides), fragment)
+            maps += index_function(f"dmma_{name}", lane=lanes, value=values)
+        cols = self.tile.tiling.atom.cols
+        blocks = gcd(4 if cols >= WIDE_COLS else 2, cols // dmma.cols)
         sizes = constants(DMMA_K=dmma.depth, BLOCK_ROWS=dmma.rows, BLOCK_COLS=dmma.cols, BLOCK_VALUES=dmma.values)
-        return survey_source() + sizes + constants(PASS_BLOCKS=blocks) + maps
+        return pieces_source() + survey_source() + sizes + constants(PASS_BLOCKS=blocks) + maps
 
 
 def _survey(call: Call) -> Survey:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from tilewright.kernels.common.repack import MAX_REPACKED_BYTES
-from tilewright.kernels.common.split_fp32 import PIECE, PIECES, copy_in_pieces
+from tilewright.kernels.common.split_fp32 import CTA_LINES, PIECE, PIECES, TURNS, copy_in_pieces
+from tilewright.kernels.common.survey import WORD_K
 from tilewright.kernels.dtypes import DType
 from tilewright.kernels.plan import TensorMap
 from tilewright.kernels.problem import MAX_EXTENT, Problem
@@ -32,6 +35,8 @@ class WholeLoader(TmaLoader):
 class PiecesLoader(TmaLoader):
     """It reads what `split_fp32` has made of its operand, whose strides may therefore be any."""
 
+    reads_pieces = True
+
     @classmethod
     def is_used(cls, c: TmaConfig) -> bool:
         return cls.axis != c.swap
@@ -41,10 +46,6 @@ class PiecesLoader(TmaLoader):
         return []
 
     @classmethod
-    def split_matrices(cls, signature: Signature) -> int:
-        return len(cls.operand(signature).slots)
-
-    @classmethod
     def problem_rules(cls, problem: Problem, signature: Signature) -> Rules:
         cols = PIECES * (problem.k + BANK_ROW_BYTES)
         size_bytes = PIECE.size_bytes(problem.batch * (problem.m, problem.n)[cls.axis] * cols)
@@ -52,10 +53,12 @@ class PiecesLoader(TmaLoader):
 
     @classmethod
     def costs(cls, schedule: TileSchedule, signature: Signature, k: CostConstants) -> Costs:
+        """`split_fp32` copies this operand and reads the other. A line's words are taken a few turns at a time."""
         p = schedule.problem
-        rows = p.batch * p.planes * p.n if cls.axis else p.layers * p.m
-        splitting_us = k.second_kernel_us + p.dtype.size_bytes(rows * p.k) / 1e6 / k.repack_rate
-        yield Term.FIXUP_US, cls.is_used(schedule.config) * splitting_us
+        sizes = [p.dtype.size_bytes(lines * p.k) for lines in (p.layers * p.m, p.batch * p.planes * p.n)]
+        moving_us = sizes[cls.axis] / 1e6 / k.repack_rate + sizes[1 - cls.axis] / schedule.gpu.rates.bytes_per_us
+        one_line_us = p.k / (TURNS * CTA_LINES * WORD_K) * (k.dram_latency_us + k.l2_latency_us)
+        yield Term.FIXUP_US, cls.is_used(schedule.config) * (k.second_kernel_us + np.maximum(moving_us, one_line_us))
 
     @property
     def smem(self) -> SharedTile:
@@ -67,7 +70,7 @@ class PiecesLoader(TmaLoader):
 
     def _map(self, call: Call, slot: str) -> TensorMap:
         view = call.views[slot].transposed() if self.axis else call.views[slot]
-        call.splits.append(copy := copy_in_pieces(view, call.config.tile_k, call.workspace))
+        call.splits.append(copy := copy_in_pieces(view, call.workspace))
         return copy.target.tensor_map((self._loaded_lines(call), self.smem.width), self.smem.span_bytes)
 
 

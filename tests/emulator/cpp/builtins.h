@@ -51,11 +51,16 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned by) {
 template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned by) {
   return __shfl_sync(mask, value, ptx::lane() + (ptx::lane() + by < 32 ? by : 0));
 }
-template <class T> T __reduce_min_sync(unsigned mask, T value) {
-  for (int flip = 1; flip < 32; flip *= 2)
-    if (const T other = __shfl_xor_sync(mask, value, flip); other < value) value = other;
-  return value;
-}
+#define REDUCTION(name, combined)                                       \
+  template <class T> T __reduce_##name##_sync(unsigned mask, T value) { \
+    for (int flip = 1; flip < 32; flip *= 2) {                          \
+      const T other = __shfl_xor_sync(mask, value, flip);               \
+      value = combined;                                                 \
+    }                                                                   \
+    return value;                                                       \
+  }
+REDUCTION(min, other < value ? other : value) REDUCTION(max, other > value ? other : value) REDUCTION(add, value + other)
+#undef REDUCTION
 inline unsigned __match_any_sync(unsigned mask, int value) {
   unsigned peers = mask;
   for (int bit = 0; bit < 32; ++bit) peers &= ptx::ballot(mask, value >> bit & 1) ^ (value >> bit & 1 ? 0 : ~0u);

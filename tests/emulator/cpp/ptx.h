@@ -91,4 +91,5 @@ void wgmma(int n, int k, Type a_type, Type b_type, Registers d, Registers a, b64
            bool a_mn_major = false, bool b_mn_major = false);
 void wgmma_commit(), wgmma_wait(b32 groups_left);
 void mma(int m, int k, Type a_type, Type b_type, Registers d, Registers a, Registers b, Registers c);
+void mma_bits(Registers d, Registers a, Registers b, Registers c);
 }  // namespace ptx

@@ -180,4 +180,20 @@ void mma(int m, int k, Type a_type, Type b_type, Registers d, Registers a, Regis
       }
   });
 }
+
+// m16n8k128 with and.popc. A's register r holds word q of row g + 8 r, and B's word q of column g.
+void mma_bits(Registers d, Registers a, Registers b, Registers c) {
+  Fragments own{d.begin(), a.begin(), b.begin(), c.begin()};
+  gather(~0u, "mma", &own, [&](Thread* lanes, b32 members) {
+    if (~members) fail("mma needs a whole warp");
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i) {
+        b32 count = *(b32*)fragments_of(lanes[lane]).c[i];
+        for (int q = 0, column = 2 * (lane % 4) + i % 2; q < 4; ++q)
+          count += __builtin_popcount(*(b32*)fragments_of(lanes[lane / 4 * 4 + q]).a[i / 2] &
+                                      *(b32*)fragments_of(lanes[4 * column + q]).b[0]);
+        *(b32*)fragments_of(lanes[lane]).d[i] = count;
+      }
+  });
+}
 }  // namespace ptx
