@@ -153,9 +153,10 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
     """The mapped axis becomes the outermost axis of the batch."""
     kind, pairs = parts(*given)[0], list(zip(given[0], dims[0], strict=True))
     if Role.OFFSETS in kind.roles or Role.SCALE_A in kind.roles or kind.siblings > 1:
-        places = range(info.batch_size)
-        slices = [[tensor if dim is None else tensor.select(dim, place) for tensor, dim in pairs] for place in places]
-        outputs = [torch.stack(each) for each in zip(*(operator(each, *given[1:]) for each in slices), strict=True)]
+        places = range(max(info.batch_size, 1))
+        slices = [[tensor if dim is None else _slice(tensor, dim, place) for tensor, dim in pairs] for place in places]
+        results = zip(*(operator(each, *given[1:]) for each in slices), strict=True)
+        outputs = [torch.stack(each)[: info.batch_size] for each in results]
         return outputs, [0] * len(outputs)
     rank = max(tensor.dim() - (dim is not None) for tensor, dim in pairs[:2])
 
@@ -169,6 +170,12 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
         tensors[1:3] = torch.broadcast_tensors(*tensors[1:3])
     outputs = operator(tensors, *given[1:])
     return outputs, [0] * len(outputs)
+
+
+def _slice(tensor: torch.Tensor, dim: int, place: int) -> torch.Tensor:
+    """An empty axis gives a slice of zeros, from whose result the mapped one takes its shape and its gradients."""
+    slices = tensor.movedim(dim, 0)
+    return (slices if len(slices) else torch.cat([slices, slices.new_zeros(1, *slices.shape[1:])]))[place]
 
 
 def flops(args: GemmArgs) -> int:

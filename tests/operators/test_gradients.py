@@ -164,6 +164,17 @@ def test_vmap_of_the_other_products(name, mapped):
     torch.testing.assert_close(torch.vmap(ours, dims)(*given), torch.vmap(torchs, dims)(*given))
 
 
+@pytest.mark.parametrize("name", ["gated", "epilogue", "groups of rows", "groups of the sum"])
+@pytest.mark.parametrize("mapped", [0, 1])
+def test_vmap_over_an_empty_axis(name, mapped):
+    ours, torchs, shapes = CALLS[name]
+    given = [torch.randn((0,) * (place == mapped) + shape, requires_grad=True) for place, shape in enumerate(shapes)]
+    result = torch.vmap(ours, tuple(0 if place == mapped else None for place in range(len(shapes))))(*given)
+    assert result.shape == (0, *torchs(*map(torch.randn, shapes)).shape)
+    for tensor, gradient in zip(given, torch.autograd.grad(result.sum(), given), strict=True):
+        assert gradient.equal(torch.zeros_like(tensor))
+
+
 def test_the_result_of_a_fallback_may_be_changed_in_place():
     x, weight, bias = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4), torch.randn(5)
     found, expected = (linear(x, weight, bias).relu_().sum() for linear in (ops.linear, functional.linear))
