@@ -52,6 +52,7 @@ class TensorMap:
     strides_bytes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int  # 16 means none
+    short_fetches: bool = False  # L2 fetches 128 bytes around a miss, and not 256
 
 
 Field = Address | Number | Int64 | TensorMap | int  # a plain int has 32 bits

@@ -267,6 +267,7 @@ def library() -> CDLL:
 def _encode(tensor_map: TensorMap, address: int, destination: int) -> None:
     """Through ctypes, since the bindings encode into an object of their own that lacks the 64-byte alignment due."""
     cuda, rank, element = _cuda(), len(tensor_map.extents), _MAP_ELEMENTS.get(tensor_map.element, "UINT8")
+    promotion_bytes = 128 if tensor_map.short_fetches else 256
     status = library().cuTensorMapEncodeTiled(
         c_void_p(destination),
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
@@ -278,7 +279,7 @@ def _encode(tensor_map: TensorMap, address: int, destination: int) -> None:
         (c_uint32 * rank)(*[1] * rank),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_MAP_SWIZZLES[tensor_map.swizzle_bytes]}"),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion_bytes}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status:

@@ -130,6 +130,8 @@ def _field_numbers(field: Field) -> Iterator[int | str]:
             yield str(field.element)
             sizes = *field.extents, *field.strides_bytes, *field.box, field.swizzle_bytes
             yield from map(int, (field.address.offset_bytes, *sizes))
+            if field.short_fetches:
+                yield "short fetches"
         case Address():
             yield int(field.offset_bytes)
         case Number():

@@ -8,7 +8,7 @@ import pytest
 from harness import sample
 
 from tilewright.kernels.epilogue.program import Program
-from tilewright.kernels.gpu import H100
+from tilewright.kernels.gpu import H100, H200
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
 from tilewright.kernels.hopper.parts import select
@@ -158,3 +158,10 @@ def test_the_workspace_is_bounded_whatever_m_is(knobs):
         problem = SQUARE.with_m(m)
         plan = FAMILY.plan(config, problem, H100, typical_placement(problem), on_every_sm)
         assert plan.workspace_bytes <= (2 * H100.sm_count * tile_bytes if knobs else 0)
+
+
+@pytest.mark.parametrize(("gpu", "m", "short"), [(H200, 16, 1), (H200, 128, 0), (H100, 16, 0)])
+def test_only_an_h200_streams_a_weight_in_short_fetches_and_only_for_few_rows(gpu, m, short):
+    problem, config = Problem.of(m, 4096, 4096, "bf16"), HopperConfig(64, 64, 64, 4)
+    (launch,) = FAMILY.plan(config, problem, gpu, typical_placement(problem), lambda kernel: gpu.sm_count).launches
+    assert [it.address.slot for it in launch.fields if getattr(it, "short_fetches", False)] == ["b"] * short

@@ -21,6 +21,8 @@ from tilewright.layouts.shared import CORE_LINES, SWIZZLE_ALIGNMENT, SharedTile
 
 MAX_BOX_LINES = 256
 MIN_SHARED_BOX_LINES = 64  # a multicast group takes smaller tiles in turn rather than cut them up
+# For so few rows, an H200 streams a weight up to 3% faster in short fetches. More rows, or an H100, can lose as much.
+FEW_ROWS, HBM3E_TB_S = 64, 4.5
 
 
 class Operand(NamedTuple):
@@ -104,7 +106,9 @@ class TmaLoader(Loader):
             # A matrix begins at each line, so a box that starts before its group's first line reads zeros there.
             view = replace(view, matrices=view.rows, strides=view.strides._replace(batch=view.strides.row))
         as_tf32 = call.problem.precision is Precision.TF32
-        return view.tensor_map((self._loaded_lines(call), smem.width), smem.span_bytes, as_tf32)
+        tensor_map = view.tensor_map((self._loaded_lines(call), smem.width), smem.span_bytes, as_tf32)
+        streams_weight = self.axis == 1 and call.problem.m <= FEW_ROWS and call.problem.batch == 1
+        return replace(tensor_map, short_fetches=streams_weight and call.schedule.gpu.dram_tb_s > HBM3E_TB_S)
 
 
 class TmaLoaderA(TmaLoader):
