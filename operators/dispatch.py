@@ -118,6 +118,9 @@ class _Search:
             for key in _serving(self._key):
                 if (record := store.find(key, self._gpu)) and self._heeds(record):
                     yield self._measured(record, origin)
+        may_be_torchs = self._torch_may_win and self._preferred.name is FamilyName.HOPPER
+        if may_be_torchs and (reason := torch_estimate.why_fp32_is_torchs(self._problem, self._gpu)):
+            yield Choice(None, Origin.MODEL, reason, self._problem)
         neighbours = self._neighbours(self._key) or self._of_nearest_relative(self._neighbours)
         if not neighbours and (reason := self._why_never_untuned()):  # known without the cost model, which is slow
             yield Choice(None, Origin.MODEL, reason, self._problem)

@@ -21,8 +21,11 @@ _LOADED_MB_PER_US = 8.0  # the most that an H100's SMs take in, which limits onl
 _GUARDING_US = 10.0  # a few small kernels
 # By the bits of the operands
 FIT_FILES = {bits: Path(__file__).with_name("torch_fits") / f"{bits}_bit.json" for bits in (8, 16, 32)}
-# Under either of these, cuBLAS cuts K so finely that it errs less than the tensor cores on positive data.
+# cuBLAS may split K, and then errs less than the tensor cores on some positive data. It does for a thin or a small
+# product, and for a lone matrix with few outputs unless K is short.
 LEAST_FP32_SIDE, LEAST_FP32_FLOPS = 16, 2**29
+LEAST_FP32_OUTPUTS, SHORT_FP32_K = 2**23, 256
+VOCABULARY = 30_000  # an operand with rows this long is, as a rule, the gradient of logits
 MOST_PIECES_BYTES = 2**31  # of workspace, where torch needs none
 
 
@@ -72,8 +75,6 @@ def why_torch_is_always_faster(family: FamilyName, problem: Problem, native: boo
 def why_torch_is_faster(config: Config, predicted_us: float, problem: Problem, gpu: Gpu, native: bool) -> str | None:
     if reason := why_torch_is_always_faster(config.family, problem, native):
         return reason
-    if config.family is FamilyName.HOPPER and (reason := why_fp32_is_torchs(problem, gpu, native)):
-        return reason
     if is_estimated(problem, native) and predicted_us > MODEL_ERROR * (torch_us := expected_torch_us(problem, gpu)):
         return f"No tuned kernel suits it; we expect {torch_us:.1f} us of torch, and {predicted_us:.1f} us of our best."
     return None
@@ -100,13 +101,16 @@ def guarding_us(problem: Problem, gpu: Gpu, native: bool) -> float:
     return _GUARDING_US + zeroed_mb / gpu.dram_tb_s
 
 
-def why_fp32_is_torchs(problem: Problem, gpu: Gpu, native: bool) -> str | None:
+def why_fp32_is_torchs(problem: Problem, gpu: Gpu) -> str | None:
     """However fast our kernel would be. With groups, torch would read their offsets on the host."""
     if not Signature.of(problem).is_full_fp32 or problem.grouping is not Grouping.NONE:
         return None
-    is_small = min(problem.m, problem.n) < LEAST_FP32_SIDE or problem.flops < LEAST_FP32_FLOPS
-    if is_small and suits_cublas(problem, native):
+    m, n, k = problem.m, min(problem.widths), problem.k
+    has_few_outputs = problem.batch == 1 and m * n < LEAST_FP32_OUTPUTS and k > SHORT_FP32_K
+    if has_few_outputs or min(m, n) < LEAST_FP32_SIDE or problem.flops < LEAST_FP32_FLOPS:
         return "No tuned kernel suits it, and cuBLAS can be more accurate on so thin or small an fp32 product."
+    if (k if problem.a_major is Major.K else m) >= VOCABULARY:
+        return "No tuned kernel suits it, and ours would redo it in fp64 if A is the gradient of logits, as is likely."
     if gpu.has_slow_fp64:
         return "No tuned kernel suits it, and ours redoes sparse or non-finite data in this card's slow fp64."
     rows = problem.batch * min(problem.m, problem.planes * problem.n)

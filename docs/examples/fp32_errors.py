@@ -8,7 +8,7 @@ import torch
 
 import tilewright.operators as ops
 
-SHAPES = [(1024, 1024, 1024), (4096, 4096, 4096), (4096, 4096, 256)]
+SHAPES = [(4096, 4096, 4096), (4096, 4096, 256), (1024, 1024, 2048)]
 ROUNDS, BURST_FLOPS, REST_S = 5, 1e11, 0.025
 
 Draw = Callable[[int, int], torch.Tensor]
@@ -43,6 +43,15 @@ def odd_places_and(count: int) -> Draw:
     return lambda rows, k: torch.stack([with_nonzeros(count)(rows, k // 2), normal(rows, k // 2)], 2).flatten(1)
 
 
+def ending_in(number: float, count: int | None) -> Draw:
+    def draw(rows: int, k: int) -> torch.Tensor:
+        numbers = normal(rows, k)
+        numbers[:count, -1] *= number
+        return numbers
+
+    return draw
+
+
 DATA: dict[str, tuple[Draw, Draw]] = {
     "normal": (normal, normal),
     "uniform from 0 to 1": (uniform, uniform),
@@ -55,6 +64,9 @@ DATA: dict[str, tuple[Draw, Draw]] = {
     "the same, in one place": (even_places, odd_places_and(1)),
     "A is a softmax of logits of deviation 30": (lambda rows, k: (30 * normal(rows, k)).softmax(1), normal),
     "A falls tenfold a place from its diagonal": (lambda rows, k: normal(rows, k) * 0.1 ** distance(rows, k), normal),
+    "a positive band of 128 numbers": (lambda rows, k: uniform(rows, k) * (distance(rows, k) < 64), uniform),
+    "one row of A ends in a dominant term": (ending_in(1e4, 1), normal),
+    "every row does": (ending_in(1e4, None), normal),
 }
 
 

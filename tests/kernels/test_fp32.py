@@ -8,10 +8,9 @@ import torch
 from calling import on_our_kernels
 from emulator import EmulatedDevice
 from harness import Case, mutate
-from torch.nn.functional import pad
 
 import tilewright.operators as ops
-from tilewright.kernels.common.survey import LEAST_PRODUCTS, WORD_K
+from tilewright.kernels.common.survey import LEAST_PRODUCTS
 from tilewright.kernels.gpu import H100
 from tilewright.kernels.hopper.config import HopperConfig
 from tilewright.kernels.hopper.family import FAMILY
@@ -279,6 +278,7 @@ DATA = {
     "one large term": (dominated, torch.rand),
     "peaked probabilities": (lambda *shape: torch.randn(shape).mul(30).softmax(1), torch.randn),
     "growing": (lambda rows, k: torch.randn(rows, k) * 2 ** (-torch.arange(k).flip(0) / 8), torch.randn),
+    "a positive band": (lambda rows, k: torch.rand(rows, k) * (torch.arange(k) // 128 == 1), torch.rand),
     "meeting in two places": (
         lambda rows, k: torch.randn(rows, k) * (torch.arange(k) % 2 == 0),
         lambda rows, k: torch.stack([sparse(rows, k // 2, 2), torch.randn(rows, k // 2)], 2).flatten(1),
@@ -291,7 +291,7 @@ DATA = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (1536, 1536, 1536), (1024, 1024, 16384)], ids=str)
+@pytest.mark.parametrize("shape", [(2048, 4096, 1024), (1024, 2048, 256), (3072, 2816, 2048)], ids=str)
 @pytest.mark.parametrize("name", DATA)
 def test_rows_err_no_more_than_torchs(device, name, shape):
     a, b = (draw(rows, shape[2]).to(device) for draw, rows in zip(DATA[name], shape[:2], strict=True))
@@ -306,16 +306,26 @@ def test_rows_err_no_more_than_torchs(device, name, shape):
     [
         ((4096, 4096, 4096), "hopper"),  # the shipped table says that torch beat the portable family here
         ((3000, 4096, 4096), "hopper"),
-        ((32, 8192, 4096), "hopper"),
+        ((2048, 2048, 256), "hopper"),
+        ((4096, 50304, 768), "hopper"),
+        ((2048, 2048, 2048), "torch"),
+        ((1024, 4096, 4096), "torch"),  # whatever won at a nearby M
+        ((4096, 4096, 50304), "torch"),
+        ((32, 8192, 4096), "torch"),
         ((8, 16384, 4096), "torch"),
         ((4096, 4096, 64), "torch"),
         ((256, 256, 256), "torch"),
-        ((1024, 1024, 2**20), "torch"),
+        ((20_000, 20_000, 20_000), "torch"),
     ],
     ids=str,
 )
 def test_untuned_dispatch_leaves_thin_short_small_and_huge_products_to_torch(shape, family):
     assert dispatch.choose(Problem.of(*shape, "fp32"), H100).family == family
+
+
+def test_untuned_dispatch_leaves_the_gradient_of_a_heads_weight_to_torch():
+    head, layer = (dispatch.choose(Problem.of(m, 2048, 4096, "fp32", "m", "n"), H100) for m in (32_000, 8192))
+    assert (head.family, layer.family) == ("torch", "hopper")
 
 
 def test_a_stored_winner_of_the_portable_family_still_serves():

@@ -153,7 +153,7 @@ def test_a_share_of_a_card_is_told_from_the_whole_by_its_name(name, sms):
 
 
 def test_untuned_fp32_stays_torch_s_on_a_card_with_slow_fp64(shipped):
-    problem = Problem.of(2048, 2048, 2048, "fp32")
+    problem = Problem.of(4096, 3072, 2048, "fp32")
     assert chosen(problem)[1] and not chosen(problem, replace(H100, name="NVIDIA H800"))[1]
 
 

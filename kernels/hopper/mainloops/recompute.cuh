@@ -43,7 +43,7 @@ class Recompute {
   u32 own_thread = warpgroup_thread();
   Bounds row_bounds, col_bounds;
 
-  DEVICE int lane() const { return own_thread % 32; }
+  static DEVICE int lane() { return threadIdx.x % 32; }
 
   // An infinity times a zero is a NaN, which is not below the limit either.
   DEVICE bool may_overflow(float largest, float other) const { return !(largest * other * params.given_k < NO_FINITE_SUM); }
