@@ -153,10 +153,12 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
     """The mapped axis becomes the outermost axis of the batch."""
     kind, pairs = parts(*given)[0], list(zip(given[0], dims[0], strict=True))
     if Role.OFFSETS in kind.roles or Role.SCALE_A in kind.roles or kind.siblings > 1:
-        places = range(max(info.batch_size, 1))
-        slices = [[tensor if dim is None else _slice(tensor, dim, place) for tensor, dim in pairs] for place in places]
-        results = zip(*(operator(each, *given[1:]) for each in slices), strict=True)
-        outputs = [torch.stack(each)[: info.batch_size] for each in results]
+        if not info.batch_size:
+            outputs = _over_nothing(pairs, given[1:])
+            return outputs, [0] * len(outputs)
+        places = range(info.batch_size)
+        slices = [[tensor if dim is None else tensor.select(dim, place) for tensor, dim in pairs] for place in places]
+        outputs = [torch.stack(each) for each in zip(*(operator(each, *given[1:]) for each in slices), strict=True)]
         return outputs, [0] * len(outputs)
     rank = max(tensor.dim() - (dim is not None) for tensor, dim in pairs[:2])
 
@@ -172,10 +174,12 @@ def _mapped(info: Any, dims: tuple[Any, ...], *given: Any) -> tuple[list[torch.T
     return outputs, [0] * len(outputs)
 
 
-def _slice(tensor: torch.Tensor, dim: int, place: int) -> torch.Tensor:
-    """An empty axis gives a slice of zeros, from whose result the mapped one takes its shape and its gradients."""
-    slices = tensor.movedim(dim, 0)
-    return (slices if len(slices) else torch.cat([slices, slices.new_zeros(1, *slices.shape[1:])]))[place]
+def _over_nothing(pairs: list[tuple[torch.Tensor, int | None]], rest: tuple[Any, ...]) -> list[torch.Tensor]:
+    """A call on zeros gives the shapes. The results are made of no elements of each input, whose gradient is zero."""
+    one = [it.detach() if dim is None else it.new_zeros(it.movedim(dim, 0).shape[1:]) for it, dim in pairs]
+    return [
+        torch.cat([it.flatten()[:0].to(like) for it, _ in pairs]).view(0, *like.shape) for like in operator(one, *rest)
+    ]
 
 
 def flops(args: GemmArgs) -> int:

@@ -25,7 +25,7 @@ FIT_FILES = {bits: Path(__file__).with_name("torch_fits") / f"{bits}_bit.json" f
 # product, and for a lone matrix with few outputs unless K is short.
 LEAST_FP32_SIDE, LEAST_FP32_FLOPS = 16, 2**29
 LEAST_FP32_OUTPUTS, SHORT_FP32_K = 2**23, 256
-VOCABULARY = 30_000  # an operand with rows this long is, as a rule, the gradient of logits
+VOCABULARY = 30_000  # a gradient's product with so long a side is, as a rule, of logits
 MOST_PIECES_BYTES = 2**31  # of workspace, where torch needs none
 
 
@@ -109,8 +109,9 @@ def why_fp32_is_torchs(problem: Problem, gpu: Gpu) -> str | None:
     has_few_outputs = problem.batch == 1 and m * n < LEAST_FP32_OUTPUTS and k > SHORT_FP32_K
     if has_few_outputs or min(m, n) < LEAST_FP32_SIDE or problem.flops < LEAST_FP32_FLOPS:
         return "No tuned kernel suits it, and cuBLAS can be more accurate on so thin or small an fp32 product."
-    if (k if problem.a_major is Major.K else m) >= VOCABULARY:
-        return "No tuned kernel suits it, and ours would redo it in fp64 if A is the gradient of logits, as is likely."
+    is_weight_gradient = (problem.a_major, problem.b_major) == (Major.M, Major.N)
+    if (max(m, n) if is_weight_gradient else k) >= VOCABULARY:
+        return "No tuned kernel suits it, and it looks like a gradient of logits, which ours would redo in fp64."
     if gpu.has_slow_fp64:
         return "No tuned kernel suits it, and ours redoes sparse or non-finite data in this card's slow fp64."
     rows = problem.batch * min(problem.m, problem.planes * problem.n)

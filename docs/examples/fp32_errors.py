@@ -52,6 +52,15 @@ def ending_in(number: float, count: int | None) -> Draw:
     return draw
 
 
+def at_ends(first: float, last: float) -> Draw:
+    def draw(rows: int, k: int) -> torch.Tensor:
+        numbers = normal(rows, k)
+        numbers[:, 0], numbers[:, -1] = first, last * (1 + uniform(rows, 1)[:, 0])
+        return numbers
+
+    return draw
+
+
 DATA: dict[str, tuple[Draw, Draw]] = {
     "normal": (normal, normal),
     "uniform from 0 to 1": (uniform, uniform),
@@ -67,6 +76,7 @@ DATA: dict[str, tuple[Draw, Draw]] = {
     "a positive band of 128 numbers": (lambda rows, k: uniform(rows, k) * (distance(rows, k) < 64), uniform),
     "one row of A ends in a dominant term": (ending_in(1e4, 1), normal),
     "every row does": (ending_in(1e4, None), normal),
+    "A begins and ends 500 times as large, and B begins with a zero": (at_ends(500, 500), at_ends(0, 1)),
 }
 
 

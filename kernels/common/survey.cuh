@@ -1,5 +1,5 @@
 // A survey describes each line: each row of A, and each column of a B. Its mask marks the numbers that are not
-// negligible and that follow its last peak. Where two lines' masks meet, an FMA would round a sum of about its full size.
+// negligible and that follow its last peak. Where two lines' masks meet, an FMA is likely to round a sum of about its full size.
 static_assert(WORD_K == 32, "a mask has a bit for each number");
 
 struct alignas(WORD_BYTES) SurveyedWord {

@@ -43,7 +43,7 @@ def _time_us(problem: Problem, gpu: Gpu) -> float | str:
     if torch_estimate.why_torch_is_always_faster(best.name, problem, native=True) and problem.dtype.bits > 16:
         return "our kernel would first copy an operand that cuBLAS reads in place"
     if torch_estimate.why_fp32_is_torchs(problem, gpu):
-        return "in fp32 it is too thin, too small or too large for our kernels on this card"
+        return "untuned fp32 of this shape is torch's on this card"
     if _is_slow_beyond_the_model(problem):
         return "an fp32 result needs exact functions, which are too slow beside a matrix input"
     configs = best.shortlist(problem, gpu)

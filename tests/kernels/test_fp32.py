@@ -8,6 +8,7 @@ import torch
 from calling import on_our_kernels
 from emulator import EmulatedDevice
 from harness import Case, mutate
+from torch.nn.functional import pad
 
 import tilewright.operators as ops
 from tilewright.kernels.common.survey import LEAST_PRODUCTS
@@ -66,10 +67,18 @@ def test_the_identity_gives_back_every_number(multiply):
     assert_same(multiply(torch.eye(K), numbers), numbers.T)
 
 
+def test_the_pieces_hold_every_bit_of_a_number(multiply):
+    """Products that cancel keep these sums out of fp64."""
+    sizes = 2.0 ** torch.randint(-140, 60, (40, 1))
+    a = pad(torch.randn(40, 32), (0, K - 32), value=1) * sizes
+    b = torch.cat([torch.eye(32), torch.tensor([1.0, -1.0]).repeat(32, K // 2 - 16)], 1)
+    assert_same(multiply(a, b), a[:, :32])
+    assert_same(multiply(b, a), a[:, :32].T)
+
+
 @pytest.mark.parametrize("bits", [(18, 1), (1, 18), (9, 9)], ids=str)
 def test_whole_numbers_give_exact_sums(multiply, bits):
     a, b = (torch.randint(1 - 2**each, 2**each, (40, K)).float() for each in bits)
-    a[:, torch.arange(K) % 5 > 0] = 0  # so that every partial sum has 24 bits
     assert_same(multiply(a, b), exact(a, b))
 
 
@@ -155,8 +164,10 @@ def test_subnormal_results_are_rounded_once(multiply):
     assert (multiply(a, b) - exact(a, b)).abs().max() < 0.51 * 2.0**-149
 
 
-def test_rows_and_columns_of_very_different_sizes_do_not_disturb_each_other(multiply):
-    rows, cols, depths = (2.0 ** torch.randint(-40, 41, shape) for shape in [(40, 1), (48, 1), (K,)])
+@pytest.mark.parametrize("along_k", [0, 40], ids=["in pieces", "in fp64"])
+def test_rows_and_columns_of_very_different_sizes_do_not_disturb_each_other(multiply, along_k):
+    rows, cols = (2.0 ** torch.randint(-30, 31, (lines, 1)) for lines in (40, 48))
+    depths = 2.0 ** torch.randint(-along_k, along_k + 1, (K,))
     a, b = torch.randn(40, K), torch.randn(48, K)
     found = multiply(a * rows * depths, b * cols / depths) / rows / cols.T
     assert row_errors(found, exact(a, b)).max() < 1.5 * ULP
@@ -187,7 +198,6 @@ def test_a_row_has_the_same_bits_whichever_operand_is_in_pieces(device):
 
 @pytest.mark.parametrize("config", [USUAL, SWAPPED], ids=str)
 def test_finite_numbers_are_not_computed_again_for_what_lies_past_an_edge(emulator, monkeypatch, config):
-    """Shared memory that no load has filled holds NaN on the emulator."""
     mutate(emulator, monkeypatch, "double sums[PASS_VALUES] = {};", "double sums[PASS_VALUES]; __trap();")
     Case(Problem.of(5, 40, K, "fp32"), emulator).check(config)
 
@@ -324,8 +334,9 @@ def test_untuned_dispatch_leaves_thin_short_small_and_huge_products_to_torch(sha
 
 
 def test_untuned_dispatch_leaves_the_gradient_of_a_heads_weight_to_torch():
-    head, layer = (dispatch.choose(Problem.of(m, 2048, 4096, "fp32", "m", "n"), H100) for m in (32_000, 8192))
-    assert (head.family, layer.family) == ("torch", "hopper")
+    shapes = [(32_000, 2048), (2048, 32_000), (8192, 2048)]
+    families = [dispatch.choose(Problem.of(*shape, 4096, "fp32", "m", "n"), H100).family for shape in shapes]
+    assert families == ["torch", "torch", "hopper"]
 
 
 def test_a_stored_winner_of_the_portable_family_still_serves():

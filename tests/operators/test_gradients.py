@@ -175,6 +175,15 @@ def test_vmap_over_an_empty_axis(name, mapped):
         assert gradient.equal(torch.zeros_like(tensor))
 
 
+def test_vmap_over_no_divisors_gives_gradients_of_zero():
+    a, w = torch.randn(24, 64, requires_grad=True), torch.randn(3, 64, 48)
+    divided = ops.epilogue(lambda acc, by: acc / by)
+    torch.vmap(lambda by: ops.grouped_gemm(a, w, ends_for(a), epilogue=divided(by=by)))(
+        torch.rand(0, 24, 1)
+    ).sum().backward()
+    assert a.grad.equal(torch.zeros_like(a))
+
+
 def test_the_result_of_a_fallback_may_be_changed_in_place():
     x, weight, bias = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4), torch.randn(5)
     found, expected = (linear(x, weight, bias).relu_().sum() for linear in (ops.linear, functional.linear))

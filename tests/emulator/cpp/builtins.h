@@ -130,7 +130,6 @@ template <class T> bool isnan(T x) { return x != x; }
 #define __logf logf
 #define __fmaf_rn fmaf
 #define __fma_rn fma
-inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
