@@ -118,6 +118,12 @@ def test_a_sum_with_a_dominant_term_is_rounded_once(multiply, place, of_a, of_b)
     assert_rounded_once(multiply(a, b), exact(a, b))
 
 
+def test_a_large_number_that_meets_a_zero_hides_no_dominant_term(multiply):
+    a, b = torch.rand(40, K), torch.rand(48, K)
+    a[:, 0], a[:, -1], b[:, 0] = 500, 500, 0
+    assert_rounded_once(multiply(a, b), exact(a, b))
+
+
 def test_the_error_does_not_grow_with_k(multiply):
     a, b = (1 + torch.rand(8, 8192) / 256 for _ in range(2))  # every lesser product is positive
     assert row_errors(multiply(a, b), exact(a, b)).max() < ULP
