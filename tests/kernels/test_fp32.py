@@ -299,7 +299,7 @@ DATA = {
         lambda rows, k: torch.randn(rows, k) * (torch.arange(k) % 2 == 0),
         lambda rows, k: torch.stack([sparse(rows, k // 2, 2), torch.randn(rows, k // 2)], 2).flatten(1),
     ),
-    "diagonal": (lambda rows, k: torch.eye(rows, k) * torch.randn(rows, 1), torch.randn),
+    "diagonal": (lambda rows, k: torch.eye(k)[torch.arange(rows) % k] * torch.randn(rows, 1), torch.randn),
     "four in a column": (torch.randn, lambda rows, k: sparse(rows, k, 4)),
     "both sparse": (lambda rows, k: sparse(rows, k, math.isqrt(4 * k)),) * 2,
     "rows of any size": (lambda rows, k: torch.randn(rows, k) * 10 ** (30 * torch.rand(rows, 1) - 15),) * 2,

@@ -75,7 +75,7 @@ def test_quantized(run):
 
 
 def test_fp32_errors(run):
-    shapes = "(1024, 1024, 1024), (4096, 4096, 4096), (4096, 4096, 256)"
+    shapes = "(4096, 4096, 4096), (4096, 4096, 256), (1024, 1024, 2048)"
     printed = run("fp32_errors.py", smaller={shapes: "(8, 8, 128)", "5, 1e11, 0.025": "1, 0, 0"})
     errors = [float(error) for error in re.findall(r"\| (\d\S*) \(", printed)]
-    assert len(errors) == 11 and max(errors) < 12
+    assert len(errors) == 15 and max(errors) < 12
