@@ -67,11 +67,15 @@ def test_the_identity_gives_back_every_number(multiply):
     assert_same(multiply(torch.eye(K), numbers), numbers.T)
 
 
+def disguised(a, b):
+    """Their product is the same, but further products that cancel keep its sums out of fp64."""
+    added = K - a.shape[1]
+    return pad(a, (0, added), value=1), torch.cat([b, torch.tensor([1.0, -1.0]).repeat(len(b), added // 2)], 1)
+
+
 def test_the_pieces_hold_every_bit_of_a_number(multiply):
-    """Products that cancel keep these sums out of fp64."""
-    sizes = 2.0 ** torch.randint(-140, 60, (40, 1))
-    a = pad(torch.randn(40, 32), (0, K - 32), value=1) * sizes
-    b = torch.cat([torch.eye(32), torch.tensor([1.0, -1.0]).repeat(32, K // 2 - 16)], 1)
+    a, b = disguised(torch.randn(40, 32), torch.eye(32))
+    a *= 2.0 ** torch.randint(-140, 60, (40, 1))
     assert_same(multiply(a, b), a[:, :32])
     assert_same(multiply(b, a), a[:, :32].T)
 
@@ -86,6 +90,13 @@ def test_a_lone_product_is_rounded_as_fp32_rounds_it(multiply):
     a, b = torch.randn(K).diag(), torch.randn(40, K)
     assert_same(multiply(a, b), exact(a, b))
     assert_same(multiply(b, a), exact(b, a))
+
+
+def test_pieces_round_a_lone_product_nearly_as_well(multiply):
+    a, b = disguised(torch.randn(32).diag(), torch.randn(360, 32))
+    expected = a[:, :32].double() @ b[:, :32].double().T
+    ours, best = ((found - expected) / expected for found in (multiply(a, b), expected.float()))
+    assert best.norm() < ours.norm() < 1.1 * best.norm() and abs(ours.mean()) < ULP / 50
 
 
 def sparse(rows, k, count):
@@ -172,7 +183,7 @@ def test_subnormal_results_are_rounded_once(multiply):
 
 @pytest.mark.parametrize("along_k", [0, 40], ids=["in pieces", "in fp64"])
 def test_rows_and_columns_of_very_different_sizes_do_not_disturb_each_other(multiply, along_k):
-    rows, cols = (2.0 ** torch.randint(-30, 31, (lines, 1)) for lines in (40, 48))
+    rows, cols = (2.0 ** torch.randint(-40, 41, (lines, 1)) for lines in (40, 48))
     depths = 2.0 ** torch.randint(-along_k, along_k + 1, (K,))
     a, b = torch.randn(40, K), torch.randn(48, K)
     found = multiply(a * rows * depths, b * cols / depths) / rows / cols.T
@@ -211,7 +222,7 @@ def test_finite_numbers_are_not_computed_again_for_what_lies_past_an_edge(emulat
 def test_a_sparse_line_is_not_computed_again_where_it_makes_many_products(emulator, monkeypatch):
     mutate(emulator, monkeypatch, "double sums[PASS_VALUES] = {};", "double sums[PASS_VALUES]; __trap();")
     case = Case(Problem.of(5, 40, K, "fp32"), emulator)
-    case.keep({"a": sparse(5, K, K // 2) != 0})
+    case.keep({"a": sparse(5, K, 2 * LEAST_PRODUCTS) != 0})
     case.check(USUAL)
 
 
